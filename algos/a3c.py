@@ -1,0 +1,48 @@
+"""A3C with an LSTM (Mnih et al. 2016, arXiv 1602.01783)."""
+
+from torch import Tensor, nn
+
+from rlaunch.algos import losses
+from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.networks import Encoder, Memory, orthogonal
+from rlaunch.algos.settings import AgentSettings
+from rlaunch.envs.base import Spaces
+
+
+class A3C(Agent):
+    def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
+        super().__init__(spaces, settings)
+        self.encoder = Encoder(spaces, settings)
+        self.memory = Memory(self.encoder.size, settings.memory)
+        self.policy = orthogonal(nn.Linear(settings.memory, spaces.actions), 0.01)
+        self.critic = orthogonal(nn.Linear(settings.memory, 1), 1.0)
+
+    def initial_state(self, batch: int) -> State:
+        return self.memory.initial_state(batch)
+
+    def forward(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+        """Logits `[T, B, actions]`, the critic's input, and the state after the last step."""
+        features, hidden, cell = self.memory(self.encoder(observations), starts, *state)
+        return self.policy(features), features, (hidden, cell)
+
+    def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
+        logits, _, state = self(observations[None], starts[None], state)
+        return logits[0], state
+
+    def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
+        settings = self.settings
+        logits, features, _ = self(rollout.observations, rollout.starts, rollout.state)
+        values = self.critic(features).squeeze(-1)
+        advantage = losses.advantages(
+            rollout.rewards,
+            values,
+            rollout.starts[1:],
+            rollout.truncated,
+            settings.gamma,
+            settings.gae_lambda,
+        )
+        credit = losses.standardised(advantage) if settings.normalise_advantages else advantage
+        policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit)
+        value_loss = losses.critic_loss(values, advantage)
+        total = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
+        return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

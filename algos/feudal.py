@@ -1,0 +1,197 @@
+"""FeUdal networks (Vezhnevets et al. 2017, arXiv 1703.01161).
+
+A manager sets goals: directions in a latent state space. A worker is rewarded for following them.
+The recurrent state keeps the last `horizon` steps of the manager, oldest first. A step's `age` is the
+number of steps since its episode began; it masks whatever belongs to an earlier episode.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from rlaunch.algos import losses
+from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.networks import Encoder, Memory, orthogonal
+from rlaunch.algos.settings import AgentSettings
+from rlaunch.envs.base import Spaces
+
+
+class FeudalState(NamedTuple):
+    worker_hidden: Tensor  # [B, memory]
+    worker_cell: Tensor
+    slot_hidden: Tensor  # [horizon, B, goal_size], like the next three
+    slot_cell: Tensor
+    latents: Tensor
+    goals: Tensor
+    age: Tensor  # [B], of the latest step
+
+
+class Outputs(NamedTuple):
+    logits: Tensor  # [T, B, actions]
+    worker_features: Tensor
+    manager_features: Tensor
+    latents: Tensor  # [horizon + T, B, goal_size], the state's history first
+    goals: Tensor  # likewise
+    ages: Tensor  # [T, B]
+    state: FeudalState
+
+
+def episode_ages(starts: Tensor, previous: Tensor) -> Tensor:
+    """Steps since the episode began `[T, B]`, given the age `[B]` of the step before."""
+    ages = []
+    for start in starts:
+        previous = (previous + 1).masked_fill_(start, 0)
+        ages.append(previous)
+    return torch.stack(ages)
+
+
+def window_weights(ages: Tensor, horizon: int) -> Tensor:
+    """`[T, B, horizon, 1]`: 1 for each of a step's last `horizon` steps, oldest first, in its episode."""
+    lags = torch.arange(horizon - 1, -1, -1, device=ages.device)
+    return (ages.unsqueeze(-1) >= lags).unsqueeze(-1).float()
+
+
+def windows(history: Tensor, horizon: int) -> Tensor:
+    """`[N, B, D]` as its `[N - horizon + 1, B, D, horizon]` sliding windows."""
+    return history.unfold(0, horizon, 1)
+
+
+def window_sum(history: Tensor, weights: Tensor) -> Tensor:
+    """For each of the last T steps of `history` `[horizon + T, B, D]`, the weighted sum of its window."""
+    return (windows(history[1:], weights.shape[2]) @ weights).squeeze(-1)
+
+
+@torch.no_grad()
+def intrinsic_rewards(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int) -> Tensor:
+    """r_t = 1/c sum over i = 1..c of cos(s_t - s_{t-i}, g_{t-i}), as `[T, B]`.
+
+    `latents` and unit `goals` are [horizon + T, B, D]. Terms from an earlier episode count as 0.
+    """
+    moves = latents[horizon:].unsqueeze(-2) - windows(latents[:-1], horizon).mT
+    cosines = (normalize(moves, dim=-1) * windows(goals[:-1], horizon).mT).sum(-1)
+    return (cosines * window_weights(ages - 1, horizon).squeeze(-1)).mean(-1)
+
+
+def goal_alignment(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int) -> Tensor:
+    """cos(s_{t+c} - s_t, g_t) as `[T, B]`, with no gradient through s.
+
+    `latents` and unit `goals` are [T+1, B, D] and `ages` [T+1, B]. Where the episode or the rollout
+    ends within c steps, its last state stands for s_{t+c}.
+    """
+    last = len(ages) - 1
+    ahead = torch.arange(1, horizon + 1, device=ages.device)[:, None]
+    now = torch.arange(last, device=ages.device)
+    later = now + ahead
+    reachable = (later <= last)[..., None] & (ages[later.clamp(max=last)] >= ahead[..., None])
+    target = (now[:, None] + reachable.sum(0)).unsqueeze(-1)
+    moves = latents.detach().take_along_dim(target, 0) - latents[:-1].detach()
+    return (normalize(moves, dim=-1) * goals[:-1]).sum(-1)
+
+
+class FeUdal(Agent):
+    def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
+        super().__init__(spaces, settings)
+        goal_size, embedding = settings.feudal.goal_size, settings.feudal.embedding
+        self.horizon = settings.feudal.horizon
+        self.encoder = Encoder(spaces, settings)
+        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size))
+        self.manager = nn.LSTMCell(goal_size, goal_size)
+        self.manager_critic = orthogonal(nn.Linear(2 * goal_size, 1), 0.1)
+        self.worker = Memory(self.encoder.size, settings.memory)
+        self.action_embeddings = orthogonal(nn.Linear(settings.memory, spaces.actions * embedding), 0.1)
+        self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
+        self.worker_critics = orthogonal(nn.Linear(settings.memory, 2), 1.0)
+
+    def initial_state(self, batch: int) -> State:
+        history = self.latent.weight.new_zeros(4, self.horizon, batch, self.latent.out_features)
+        age = torch.full((batch,), -1, device=history.device)
+        return *self.worker.initial_state(batch), *history, age
+
+    def _dilated(self, latents: Tensor, ages: Tensor, state: FeudalState) -> tuple[Tensor, Tensor]:
+        """The slots' hidden and cell states `[horizon + T, B, D]`: step t continues step t - horizon.
+
+        Any `horizon` steps in a row use different slots, so they go through the cell as one batch.
+        """
+        hidden, cell = [state.slot_hidden], [state.slot_cell]
+        slot_is_used = (ages >= self.horizon).unsqueeze(-1)
+        for inputs, keep in zip(latents.split(self.horizon), slot_is_used.split(self.horizon), strict=True):
+            before = tuple((part[-1][: len(inputs)] * keep).flatten(0, 1) for part in (hidden, cell))
+            new_hidden, new_cell = self.manager(inputs.flatten(0, 1), before)
+            hidden.append(new_hidden.view_as(inputs))
+            cell.append(new_cell.view_as(inputs))
+        return torch.cat(hidden), torch.cat(cell)
+
+    def forward(self, observations: Tensor, starts: Tensor, state: State) -> Outputs:
+        before, horizon = FeudalState(*state), self.horizon
+        ages = episode_ages(starts, before.age)
+        weights = window_weights(ages, horizon)
+        percepts = self.encoder(observations)
+
+        new_latents = self.latent(percepts).relu()
+        slot_hidden, slot_cell = self._dilated(new_latents, ages, before)
+        pooled = window_sum(slot_hidden, weights)
+        latents = torch.cat([before.latents, new_latents])
+        goals = torch.cat([before.goals, normalize(pooled, dim=-1)])
+
+        features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
+        embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))
+        direction = self.goal_projection(window_sum(goals.detach(), weights * (2 / horizon)))
+        logits = (embeddings @ direction.unsqueeze(-1)).squeeze(-1)
+
+        histories = (history[-horizon:] for history in (slot_hidden, slot_cell, latents, goals))
+        after = FeudalState._make((hidden, cell, *histories, ages[-1]))
+        return Outputs(logits, features, pooled, latents, goals, ages, after)
+
+    def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
+        outputs = self(observations[None], starts[None], state)
+        return outputs.logits[0], outputs.state
+
+    def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
+        """Every loss and diagnostic, each a scalar."""
+        settings, feudal, horizon = self.settings, self.settings.feudal, self.horizon
+        out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
+        latents, goals = out.latents[horizon:], out.goals[horizon:]
+
+        def advantage(rewards: Tensor, values: Tensor, gamma: float) -> Tensor:
+            ended = rollout.starts[1:]
+            return losses.advantages(rewards, values, ended, rollout.truncated, gamma, settings.gae_lambda)
+
+        manager_input = torch.cat([latents, out.manager_features / horizon], -1)
+        manager_values = self.manager_critic(manager_input).squeeze(-1)
+        manager_advantage = advantage(rollout.rewards, manager_values, feudal.manager_gamma)
+        alignment = goal_alignment(latents, goals, out.ages, horizon)
+
+        # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
+        intrinsic = intrinsic_rewards(out.latents, out.goals, out.ages, horizon)[1:]
+        game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
+        game_advantage = advantage(rollout.rewards, game_values, settings.gamma)
+        intrinsic_advantage = advantage(
+            feudal.intrinsic_weight * intrinsic, intrinsic_values, feudal.intrinsic_gamma
+        )
+        credit, manager_credit = game_advantage + intrinsic_advantage, manager_advantage
+        if settings.normalise_advantages:
+            credit, manager_credit = losses.standardised(credit), losses.standardised(manager_credit)
+        policy_loss, entropy = losses.policy_loss_and_entropy(out.logits[:-1], rollout.actions, credit)
+        return {
+            "policy_loss": policy_loss,
+            "entropy": entropy,
+            "value_loss": losses.critic_loss(game_values, game_advantage),
+            "intrinsic_value_loss": losses.critic_loss(intrinsic_values, intrinsic_advantage),
+            "manager_loss": -(manager_credit * alignment).mean(),
+            "manager_value_loss": losses.critic_loss(manager_values, manager_advantage),
+            "intrinsic_reward": intrinsic.mean(),
+            "goal_spread": 1 - goals.detach().mean((0, 1)).norm(),
+        }
+
+    def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
+        settings, terms = self.settings, self.loss_terms(rollout)
+        value_loss = terms["value_loss"] + terms["intrinsic_value_loss"] + terms["manager_value_loss"]
+        total = (
+            terms["policy_loss"]
+            + settings.feudal.manager_weight * terms["manager_loss"]
+            + settings.value_weight * value_loss
+            - settings.entropy_weight * terms["entropy"]
+        )
+        return total, terms

@@ -1,0 +1,121 @@
+"""Layers that agents share."""
+
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlaunch.algos.settings import AgentSettings
+from rlaunch.basics import UserError
+from rlaunch.envs.base import Spaces
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Normaliser(nn.Module):
+    """Centres and scales observations by statistics that are measured once, before training."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self._is_image = spaces.is_image
+        self.register_buffer("scale", torch.full(spaces.shape, 1 / 255 if spaces.is_image else 1.0))
+        self.register_buffer("shift", torch.zeros(spaces.shape))
+
+    def calibrate(self, samples: Tensor) -> None:
+        """Images lose their static background; vectors get about unit variance in each feature."""
+        samples = samples.float()
+        if self._is_image:
+            self.scale.fill_(1 / 32)
+        else:
+            deviation = samples.std(0)
+            self.scale.copy_(torch.where(deviation > 1e-6, 1 / deviation, 1.0))
+        self.shift.copy_(-samples.mean(0) * self.scale)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, observations.float(), self.scale)
+
+
+class Encoder(nn.Module):
+    """Observations `[T, B, ...]` to features `[T, B, size]`."""
+
+    def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
+        super().__init__()
+        activation = {"relu": nn.ReLU, "elu": nn.ELU}[settings.activation]
+        self.normaliser = Normaliser(spaces)
+        self.convolutions = nn.Sequential()
+        self.size = spaces.shape[-1]
+        if spaces.is_image:
+            height, width, channels = spaces.shape
+            for layer in settings.convolutions:
+                convolution = nn.Conv2d(channels, layer.channels, layer.kernel, layer.stride, layer.padding)
+                self.convolutions.append(orthogonal(convolution)).append(activation(inplace=True))
+                channels = layer.channels
+                height, width = (
+                    (side + 2 * layer.padding - layer.kernel) // layer.stride + 1 for side in (height, width)
+                )
+                if min(height, width) < 1:
+                    raise UserError("agent.convolutions shrink the image to nothing. Raise env.size.")
+            self.size = height * width * channels
+        self.dense = nn.Sequential()
+        for units in settings.dense:
+            self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation(inplace=True))
+            self.size = units
+
+    def forward(self, observations: Tensor) -> Tensor:
+        features = self.normaliser(observations.flatten(0, 1))
+        if features.dim() == 4:
+            # Both permutations are free, since the memory stays channels-last throughout.
+            features = self.convolutions(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+        return self.dense(features).unflatten(0, observations.shape[:2])
+
+
+class Memory(nn.Module):
+    """An LSTM that forgets everything when an episode starts."""
+
+    def __init__(self, inputs: int, size: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTMCell(inputs, size)
+        for weight in (self.cell.weight_ih, self.cell.weight_hh):
+            nn.init.orthogonal_(weight)
+        for bias in (self.cell.bias_ih, self.cell.bias_hh):
+            nn.init.zeros_(bias)
+
+    def initial_state(self, batch: int) -> tuple[Tensor, Tensor]:
+        hidden, cell = self.cell.weight_hh.new_zeros(2, batch, self.cell.hidden_size)
+        return hidden, cell
+
+    def forward(
+        self, inputs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Outputs `[T, B, size]`, and the last hidden and cell state `[B, size]`."""
+        has_start = starts.any(1).tolist()
+        edges = [0, *(t for t in range(1, len(inputs)) if has_start[t]), len(inputs)]
+        outputs = []
+        # The fused kernel is three times as fast as a loop, so it gets each stretch between starts.
+        for begin, end in pairwise(edges):
+            if has_start[begin]:
+                keep = ~starts[begin].unsqueeze(1)
+                hidden, cell = hidden * keep, cell * keep
+            if end - begin < 4 or inputs.is_cuda:  # cuDNN would repack the weights at each call
+                for t in range(begin, end):
+                    hidden, cell = self.cell(inputs[t], (hidden, cell))
+                    outputs.append(hidden[None])
+            else:
+                output, hidden, cell = torch.lstm(
+                    inputs[begin:end], (hidden[None], cell[None]), list(self.cell.parameters()),
+                    True, 1, 0.0, self.training, False, False,
+                )  # fmt: skip
+                outputs.append(output)
+                hidden, cell = hidden[0], cell[0]
+        return torch.cat(outputs), hidden, cell

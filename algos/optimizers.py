@@ -1,0 +1,130 @@
+"""Adam and SOAP on a flat vector of weights.
+
+Not torch.optim: importing it costs each process a second and a hundred megabytes, and it has no SOAP.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlaunch.algos.settings import OptimizerSettings
+
+# SOAP's costs grow with the square and the cube of a side, so it leaves longer sides as they are.
+MAX_ROTATED_SIDE = 320
+WARM_UP_UPDATES = 30
+COVARIANCE_EVERY, COVARIANCE_DECAY = 4, 0.97
+EARLY_REFRESHES = (1, 5, 10, 20)
+
+
+class Adam:
+    """Kingma and Ba 2015, arXiv 1412.6980."""
+
+    def __init__(self, weights: Tensor, settings: OptimizerSettings) -> None:
+        self.weights, self.settings, self.updates = weights, settings, 0
+        self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)
+
+    def _direction(self, gradient: Tensor) -> Tensor:
+        beta1, beta2 = self.settings.beta1, self.settings.beta2
+        self.mean.lerp_(gradient, 1 - beta1)
+        self.square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        spread = (self.square / (1 - beta2**self.updates)).sqrt_().add_(self.settings.epsilon)
+        return self.mean / spread.mul_(1 - beta1**self.updates)
+
+    def step(self, gradient: Tensor, learning_rate: float) -> None:
+        self.updates += 1
+        self.weights.sub_(self._direction(gradient), alpha=learning_rate)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"mean": self.mean, "square": self.square}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, **self.tensors()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, tensor in self.tensors().items():
+            if name in state:  # a resume may change the optimizer
+                tensor.copy_(state[name])
+
+
+class _Matrix:
+    """One weight matrix within the flat vector, with its gradient's covariance along each side."""
+
+    def __init__(self, offset: int, rows: int, columns: int) -> None:
+        self._span, self._shape = slice(offset, offset + rows * columns), (rows, columns)
+        sides = [side for side in (0, 1) if 1 < self._shape[side] <= MAX_ROTATED_SIDE]
+        self.covariances = {side: torch.zeros(self._shape[side], self._shape[side]) for side in sides}
+        self.bases = {side: torch.eye(self._shape[side]) for side in sides}
+
+    def view(self, flat: Tensor) -> Tensor:
+        return flat[self._span].view(self._shape)
+
+    def observe(self, flat_gradient: Tensor) -> None:
+        gradient = self.view(flat_gradient)
+        for side, covariance in self.covariances.items():
+            factor = gradient.T if side else gradient
+            covariance.addmm_(factor, factor.T, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY)
+
+    def refresh(self) -> None:
+        """Eigenvectors come sorted by eigenvalue, so Adam's second moments still roughly fit them."""
+        for side, covariance in self.covariances.items():
+            # The ridge keeps the solver away from denormal numbers, on which it can fail to converge.
+            scaled = covariance / covariance.diagonal().max().clamp(min=1e-30)
+            self.bases[side].copy_(torch.linalg.eigh(scaled + 1e-6 * torch.eye(len(scaled))).eigenvectors)
+
+    def rotate(self, flat: Tensor, back: bool) -> None:
+        result = target = self.view(flat)
+        for side, basis in self.bases.items():
+            turn = basis.T if back else basis
+            result = result @ turn if side else turn.T @ result
+        target.copy_(result)
+
+
+class Soap(Adam):
+    """Adam in the eigenbasis of each weight matrix's gradient covariance (Vyas et al. 2024, arXiv 2409.11321).
+
+    Adam's moments live in the rotated space. `shapes` are those of the tensors within `weights`, in order.
+    """
+
+    def __init__(self, weights: Tensor, settings: OptimizerSettings, shapes: Sequence[torch.Size]) -> None:
+        super().__init__(weights, settings)
+        self._matrices, offset = [], 0
+        for shape in shapes:
+            if len(shape) > 1:
+                self._matrices.append(_Matrix(offset, shape[0], shape.numel() // shape[0]))
+            offset += shape.numel()
+
+    def _rotate(self, flat: Tensor, back: bool = False) -> Tensor:
+        for matrix in self._matrices:
+            matrix.rotate(flat, back)
+        return flat
+
+    def _direction(self, gradient: Tensor) -> Tensor:
+        if self.updates % COVARIANCE_EVERY == 0 or self.updates < WARM_UP_UPDATES:
+            for matrix in self._matrices:
+                matrix.observe(gradient)
+        if self.updates % self.settings.refresh_every == 0 or self.updates in EARLY_REFRESHES:
+            self._rotate(self.mean, back=True)
+            for matrix in self._matrices:
+                matrix.refresh()
+            self._rotate(self.mean)
+        direction = super()._direction(self._rotate(gradient.clone()))
+        return self._rotate(direction, back=True).mul_(min(1.0, self.updates / WARM_UP_UPDATES))
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = super().tensors()
+        for index, matrix in enumerate(self._matrices):
+            tensors |= {f"covariance.{index}.{side}": value for side, value in matrix.covariances.items()}
+            tensors |= {f"basis.{index}.{side}": value for side, value in matrix.bases.items()}
+        return tensors
+
+
+def make_optimizer(weights: Tensor, settings: OptimizerSettings, shapes: Sequence[torch.Size]) -> Adam:
+    return Soap(weights, settings, shapes) if settings.name == "soap" else Adam(weights, settings)
+
+
+def learning_rate_at(step: int, settings: OptimizerSettings) -> float:
+    """Half the first rate at `half_rate_step`, a third at twice that, and so on."""
+    return settings.learning_rate / (1 + (step / settings.half_rate_step if settings.half_rate_step else 0))

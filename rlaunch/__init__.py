@@ -1,0 +1,1 @@
+"""A terminal-first launcher for reinforcement-learning runs."""

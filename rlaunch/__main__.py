@@ -1,0 +1,3 @@
+from rlaunch.cli.app import main
+
+main()

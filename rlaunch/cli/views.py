@@ -1,0 +1,90 @@
+"""A run's status as text."""
+
+import shlex
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from rlaunch.cli.output import STATE_STYLES, duration, number, table
+from rlaunch.runs.status import RunStatus
+
+
+def state_text(state: str) -> Text:
+    return Text(state, style=STATE_STYLES.get(state, ""))
+
+
+def headline(status: RunStatus) -> Text:
+    reason = f": {status.reason}" if status.reason else ""
+    return Text.assemble((status.name, "bold"), " ", state_text(status.state), reason)
+
+
+def progress_line(status: RunStatus) -> str:
+    parts = [f"step {status.step:,}" + (f"/{status.steps:,}" if status.steps else "")]
+    if not status.has_ended:
+        parts.append(f"{status.steps_per_second:,.0f} steps/s")
+    parts.append(f"return {number(status.mean_return)}")
+    if status.seconds_left is not None:
+        parts.append(f"{duration(status.seconds_left)} left")
+    elif status.has_ended:
+        parts.append(f"trained for {duration(status.seconds)}")
+    return "   ".join(parts)
+
+
+def time_split_line(split: dict[str, float]) -> str:
+    return "  ".join(f"{name} {share:.0%}" for name, share in split.items())
+
+
+def latest_trouble(status: RunStatus) -> str | None:
+    troubled = [process for process in status.processes if process.cause]
+    if not troubled:
+        return None
+    process = max(troubled, key=lambda process: process.error_time or 0)
+    last_line = f": {process.error.splitlines()[-1]}" if process.error else ""
+    return f"{process.name} {process.cause}{last_line}"
+
+
+def advice(status: RunStatus) -> list[str]:
+    name, lines = shlex.quote(status.name), []
+    for process in status.processes:
+        if process.state == "debugging":
+            lines.append(f"{process.name} waits in the debugger: rlaunch attach {name} {process.name}")
+    if status.has_ended and any(process.pid for process in status.processes):
+        lines.append(f"Some processes are left: rlaunch down {name}")
+    if status.state in ("failed", "stopped"):
+        lines.append(f"Continue it: rlaunch resume {name}")
+    return lines
+
+
+def run_view(status: RunStatus) -> RenderableType:
+    processes = table("process", "state", "pid", "restarts", "exit", numeric=("pid", "restarts", "exit"))
+    for p in status.processes:
+        exit_code = "-" if p.exit_code is None else str(p.exit_code)
+        processes.add_row(p.name, state_text(p.state), str(p.pid or "-"), str(p.restarts), exit_code)
+    facts = {
+        "time": status.time_split and time_split_line(status.time_split),
+        "tensorboard": status.tensorboard,
+        "directory": status.dir,
+        "latest error": None if status.error else latest_trouble(status),
+    }
+    parts: list[RenderableType] = [headline(status), progress_line(status)]
+    parts += [*(f"{label}: {value}" for label, value in facts.items() if value), "", processes]
+    if status.error:
+        parts += ["", Text(status.error, style="red")]
+    return Group(*parts, *advice(status))
+
+
+def runs_table(statuses: Sequence[RunStatus], marked: str | None = None) -> RenderableType:
+    numeric = ("step", "steps/s", "return", "left", "restarts")
+    runs = table("run", "state", *numeric, numeric=numeric)
+    for status in statuses:
+        runs.add_row(
+            Text(status.name, style="reverse" if status.name == marked else "", no_wrap=marked is not None),
+            state_text(status.state),
+            f"{status.step:,}",
+            f"{status.steps_per_second:,.0f}",
+            number(status.mean_return),
+            duration(status.seconds_left),
+            str(sum(process.restarts for process in status.processes)),
+        )
+    return runs

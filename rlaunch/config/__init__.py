@@ -1,0 +1,1 @@
+"""Profiles: their schema, and loading them from what people type."""

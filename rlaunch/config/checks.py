@@ -1,0 +1,93 @@
+"""The rules of a profile that span several keys."""
+
+import graphlib
+import re
+
+from rlaunch.basics import suggest
+from rlaunch.config import placeholders
+from rlaunch.config.binding import Binder, Key
+from rlaunch.config.schema import BUILT_IN_KEYS, PROFILE_VERSION, SCRIPT_KEYS, Environ, Profile
+
+_SHELL_OPERATORS = {"|", "||", "&&", "&", ">", ">>", "<", "2>&1", "2>", "&>"}
+_NEEDED_KEYS = {"steps": "`steps` or --steps", "env_id": "`env.id` or -e"}
+
+
+def check_profile(profile: Profile, binder: Binder) -> None:
+    if profile.version > PROFILE_VERSION:
+        binder.refuse(
+            ("version",), f"this rlaunch reads profiles up to version {PROFILE_VERSION}. Upgrade it."
+        )
+    if profile.built_in and profile.env is None:
+        binder.refuse((), "add `env: {id: ...}` to train a built-in agent, or `processes:` for your scripts.")
+    defaults = Profile()
+    for key in SCRIPT_KEYS if profile.built_in else BUILT_IN_KEYS:
+        if getattr(profile, key) != getattr(defaults, key):
+            owner = "profiles with `processes`" if profile.built_in else "the built-in agents"
+            binder.refuse((key,), f"applies only to {owner}. Remove it.")
+    _check_environ(profile.environ, binder, ("environ",))
+    for name in profile.processes:
+        _check_command(profile, name, binder)
+    ports = ["ps"] if profile.built_in else placeholders.port_names(profile)
+    for name in profile.processes:
+        _check_links(profile, name, binder, [*ports, *profile.ports])
+    for name, number in profile.ports.items():
+        if profile.built_in and name not in ("ps", "tb"):
+            binder.refuse(("ports", name), f"no process has this port. {suggest(name, ['ps', 'tb'])}")
+        if list(profile.ports.values()).count(number) > 1:
+            binder.refuse(("ports", name), f"{number} is given twice. Give each name its own port.")
+    try:
+        graphlib.TopologicalSorter({name: p.after for name, p in profile.processes.items()}).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        binder.refuse(("processes", cycle[0], "after"), f"{' -> '.join(cycle)} is a circle. Break it.")
+    if profile.processes and all(p.optional or p.count == 0 for p in profile.processes.values()):
+        binder.refuse(("processes",), "at least one process must run and not be optional.")
+
+
+def _check_environ(environ: Environ, binder: Binder, key: Key) -> None:
+    for name in environ:
+        if not name or "=" in name or "\0" in name:
+            binder.refuse(key, "a variable's name cannot be empty or hold '='. Write `NAME: value`.")
+
+
+def _check_command(profile: Profile, name: str, binder: Binder) -> None:
+    process, key = profile.processes[name], ("processes", name)
+    if not re.fullmatch(placeholders.NAME, name) or name.startswith("_") or name == "overview":
+        binder.refuse(
+            key, "name a process with letters, digits, '-' and '_', a letter first; not 'overview'."
+        )
+    _check_environ(process.environ, binder, (*key, "environ"))
+    key = (*key, "command")
+    try:
+        words = placeholders.split_command(process.command)
+    except ValueError as error:
+        binder.refuse(key, f"{str(error).lower()}. Close the quote, or write the command as a list.")
+    if not words or not words[0]:
+        binder.refuse(key, "is empty. Give the program to run.")
+    if isinstance(process.command, str) and (operators := _SHELL_OPERATORS.intersection(words)):
+        binder.refuse(
+            key,
+            f"no shell runs a command, so '{min(operators)}' would be a plain argument. "
+            'Write [sh, -c, "..."] for a shell, or a list to pass it on as text.',
+        )
+    if re.match(r"\w+=", words[0]):
+        binder.refuse(key, f"set {words[0].partition('=')[0]} under `environ`, not before the command.")
+    for used in placeholders.used_by(profile, process):
+        if used.startswith("vars.") and used[5:] not in profile.vars:
+            binder.refuse(key, f"{{{used}}} is not under `vars`. {suggest(used[5:], profile.vars)}")
+        if used in _NEEDED_KEYS and (profile.steps if used == "steps" else profile.env) is None:
+            binder.refuse(key, f"{{{used}}} has no value. Set {_NEEDED_KEYS[used]}.")
+
+
+def _check_links(profile: Profile, name: str, binder: Binder, ports: list[str]) -> None:
+    process, key = profile.processes[name], ("processes", name)
+    for other in process.after:
+        if other not in profile.processes:
+            binder.refuse(
+                (*key, "after"), f"no process is named '{other}'. {suggest(other, profile.processes)}"
+            )
+    port = process.ready.port if process.ready else None
+    if port and port not in ports and not (port.isdecimal() and 0 < int(port[:6]) < 65536):
+        binder.refuse((*key, "ready", "port"), f"nothing uses {{port.{port}}}. {suggest(port, ports)}")
+    if process.stall_timeout and profile.metrics is None:
+        binder.refuse((*key, "stall_timeout"), "needs `metrics: {tag: ...}`, which is how progress is seen.")

@@ -1,0 +1,99 @@
+"""From a profile's name and the command line's overrides to a checked `Profile`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from yaml import Node, ScalarNode
+
+from rlaunch import profiles
+from rlaunch.basics import UserError, suggest
+from rlaunch.config import document
+from rlaunch.config.binding import Binder, fold
+from rlaunch.config.checks import check_profile
+from rlaunch.config.schema import Profile
+
+MAX_EXTENDS = 16
+SHIPPED = Path(profiles.__file__).parent
+
+
+class Override(NamedTuple):
+    """A value from the command line. `flag` is shown in errors."""
+
+    key: str
+    node: Node
+    flag: str
+
+
+def flag_overrides(flags: Mapping[str, tuple[str, Any]]) -> list[Override]:
+    """From `{"--flag": (key, value)}`, leaving out the flags that were not given."""
+    given = {flag: pair for flag, pair in flags.items() if pair[1] is not None and pair[1] is not False}
+    return [Override(key, document.text_node(str(value), flag), flag) for flag, (key, value) in given.items()]
+
+
+def parse_assignment(assignment: str, flag: str = "--set") -> Override:
+    key, equals, text = assignment.partition("=")
+    key = key.strip()
+    if not equals or not all(key.split(".")) or key.count(".") > document.MAX_DEPTH:
+        raise UserError(f"{flag} takes KEY=VALUE, such as optimizer.learning_rate=3e-4. Got '{key[:80]}'.")
+    node: Node = document.text_node(text, flag)
+    takes_text = fold(key.split(".")[0]) == "vars" or "environ" in key.casefold().split(".")
+    if not takes_text and (text[:1] in ("[", "{", '"', "'") or text in ("null", "~")):
+        node = document.parse(f"value: {text}".encode(errors="replace"), flag).value[0][1]  # type: ignore[union-attr]
+    elif not takes_text:
+        node.style = None  # type: ignore[attr-defined]
+    return Override(key, node, flag)
+
+
+def available() -> dict[str, Path]:
+    """Profiles by name. One under ./profiles/ hides a shipped one."""
+    paths = (path for folder in (SHIPPED, Path("profiles")) for path in sorted(folder.glob("*.y*ml")))
+    return {path.stem: path for path in paths}
+
+
+def locate(reference: str, extending: Path | None = None) -> Path:
+    path = (extending.parent if extending else Path()) / os.path.expanduser(reference)
+    known = available()
+    by_name = {name.casefold(): found for name, found in known.items()}
+    beside = [Path(f"{path}.yaml"), Path(f"{path}.yml")]
+    named = [by_name[reference.casefold()]] if reference.casefold() in by_name else []
+    shipped = [SHIPPED / f"{reference}.yaml"] if named else []
+    for candidate in [path, *beside, *named, *shipped] if extending else [*named, path, *beside]:
+        is_itself = extending is not None and os.path.realpath(candidate) == os.path.realpath(extending)
+        if os.path.exists(candidate) and not candidate.is_dir() and not is_itself:
+            return candidate
+    raise UserError(f"No profile or file is named '{reference}'. {suggest(reference, known)}")
+
+
+def _with_ancestors(path: Path) -> list[Node]:
+    nodes: list[Node] = []
+    for _ in range(MAX_EXTENDS + 1):
+        node = document.read_mapping(path)
+        nodes.insert(0, node)
+        keys = ((key, value) for key, value in node.value if isinstance(key, ScalarNode))
+        parent = next((value for key, value in keys if fold(key.value) == "extend"), None)
+        if not isinstance(parent, ScalarNode) or document.is_null(parent):
+            return nodes
+        try:
+            path = locate(parent.value, extending=path)
+        except UserError as error:
+            raise UserError(f"{document.where(parent)}: extend: {error}") from None
+    raise UserError(f"{path}: `extend` runs in a circle, or more than {MAX_EXTENDS} profiles deep. Break it.")
+
+
+def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
+    layers = [*nodes, *(document.nest(o.key.split("."), o.node, o.flag) for o in overrides)]
+    binder = Binder()
+    profile = binder.bind(Profile, layers)
+    check_profile(profile, binder)
+    return profile
+
+
+def load_profile(path: Path, overrides: Sequence[Override] = ()) -> Profile:
+    return bind_profile(_with_ancestors(path), overrides)
+
+
+def amend(profile: Profile, overrides: Sequence[Override]) -> Profile:
+    return bind_profile([document.from_value(msgspec.to_builtins(profile), "--set")], overrides)

@@ -1,0 +1,44 @@
+"""A profile as it is kept with a run: resolved, and with its `environ` apart, since that may hold secrets."""
+
+from typing import Any
+
+import msgspec
+
+from rlaunch.basics import RunError
+from rlaunch.config.schema import Profile
+from rlaunch.runs.rundir import RunDir
+
+
+def public_settings(profile: Profile) -> dict[str, Any]:
+    settings = msgspec.to_builtins(profile)
+    for section in (settings, *settings["processes"].values()):
+        del section["environ"]
+    del settings["extend"]
+    return settings
+
+
+def store_profile(run: RunDir, profile: Profile) -> None:
+    run.profile.write(public_settings(profile))
+    by_process = {name: process.environ for name, process in profile.processes.items()}
+    if profile.environ or any(by_process.values()):
+        run.profile_environ.write({"": profile.environ, **by_process})
+
+
+def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:
+    settings = run.profile.read()
+    if settings is None:
+        raise RunError(f"{run.profile.path} is missing or damaged. Restore it from a copy.")
+    try:
+        for name, environ in (run.profile_environ.read() or {} if with_environ else {}).items():
+            (settings["processes"][name] if name else settings)["environ"] = environ
+        return msgspec.convert(settings, Profile)
+    except (msgspec.ValidationError, KeyError) as error:
+        raise RunError(f"{run.profile.path} is not a valid profile: {error}. Undo any edit.") from None
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

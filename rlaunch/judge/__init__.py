@@ -1,0 +1,1 @@
+"""Judging several runs: comparisons and sweeps."""

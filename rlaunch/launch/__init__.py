@@ -1,0 +1,1 @@
+"""From a profile to running processes, and back to none."""

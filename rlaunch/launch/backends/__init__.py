@@ -1,0 +1,34 @@
+"""A back end only starts supervisors, so all modes behave alike."""
+
+from typing import Protocol
+
+from rlaunch.launch.keeper_start import own_module_argv
+from rlaunch.runs.identity import Identity
+from rlaunch.runs.records import Manifest
+from rlaunch.runs.rundir import RunDir
+
+
+class BackendError(Exception):
+    """The message completes "the run ended because ..."."""
+
+
+class Backend(Protocol):
+    def start(self, names: list[str]) -> dict[str, Identity]:
+        """Start a supervisor for each process."""
+
+    def was_closed(self) -> bool:
+        """Whether the place where supervisors run has gone."""
+
+
+def supervisor_argv(name: str) -> list[str]:
+    return own_module_argv("rlaunch.launch.supervisor", name)
+
+
+def backend_for(run: RunDir, manifest: Manifest) -> Backend:
+    if manifest.mode == "tmux":
+        from rlaunch.launch.backends.tmux import TmuxBackend
+
+        return TmuxBackend(run, manifest)
+    from rlaunch.launch.backends.detached import DetachedBackend
+
+    return DetachedBackend()

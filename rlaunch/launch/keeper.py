@@ -1,0 +1,151 @@
+"""One per run: keeps a supervisor on each process, and decides when the run works and when it is over."""
+
+import os
+import signal
+import time
+import traceback
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlaunch.launch import tree
+from rlaunch.launch.backends import BackendError, backend_for
+from rlaunch.launch.pulse import FROZEN_SECONDS, Stillness, modified
+from rlaunch.launch.shutdown import shut_down
+from rlaunch.machine import ports
+from rlaunch.runs.files import is_disk_full
+from rlaunch.runs.identity import Identity
+from rlaunch.runs.logs import LogReader, last_error
+from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.records import END_STATES, KeeperRecord, ProcessRecord
+from rlaunch.runs.rundir import RunDir
+
+if TYPE_CHECKING:
+    from rlaunch.launch.script_progress import ScriptProgress
+
+# A supervisor that dies this often before it writes its record cannot start at all.
+MAX_FALSE_STARTS = 5
+
+
+class Keeper:
+    def __init__(self, run: RunDir) -> None:
+        self.run, self.manifest = run, run.manifest()
+        before = run.keeper.read()
+        self.record = KeeperRecord(Identity.own(), working=bool(before and before.working))
+        self.started: dict[str, Identity] = {}
+        self._backend = backend_for(run, self.manifest)
+        self._pulses: dict[str, Stillness] = defaultdict(Stillness)
+        self._false_starts: dict[str, int] = defaultdict(int)
+        self._steps = Stillness()
+        self._next_write = 0.0
+        self._script: ScriptProgress | None = None
+        self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
+
+    def _needs_supervisor(self, name: str, record: ProcessRecord | None) -> bool:
+        if record and record.state in END_STATES:
+            return False
+        recorded = record.supervisor if record else None
+        supervisor = next((s for s in (recorded, self.started.get(name)) if s and s.is_alive()), None)
+        if supervisor:
+            still = self._pulses[name].observe((supervisor, modified(self.run.pulse(name))))
+            if still > FROZEN_SECONDS * (1 if supervisor == recorded else 4):
+                supervisor.signal(signal.SIGKILL)
+            return False
+        false_start = name in self.started and self.started[name] != recorded
+        self._false_starts[name] = self._false_starts[name] + 1 if false_start else 0
+        if self._false_starts[name] >= MAX_FALSE_STARTS:
+            error = last_error(LogReader(self.run.keeper_log).read())
+            self.run.end("failed", f"the supervisor of {name} cannot start", error or None)
+        return True
+
+    def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
+        needed = [member for member in self.manifest.members if not member.optional]
+        finished = {name for name, record in records.items() if record and record.state == "finished"}
+        deciding = [member.name for member in needed if member.main] or [member.name for member in needed]
+        if finished.issuperset(deciding):
+            self.run.end(
+                "finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished"
+            )
+        # A built-in process that dies before training has begun will only die again.
+        first_death_counts = self.manifest.built_in and not self.record.working
+        for member in needed:
+            record = records[member.name]
+            if record and record.cause and (record.state == "failed" or first_death_counts):
+                self.run.end("failed", f"{member.name} {record.cause}", record.error)
+
+    def _is_working(self, records: dict[str, ProcessRecord | None]) -> bool:
+        if any(record and record.state == "debugging" for record in records.values()):
+            return True
+        for member in self.manifest.members:
+            record = records[member.name]
+            gave_trouble = member.optional and record and record.cause
+            if not gave_trouble and not (record and record.state in ("running", "finished")):
+                return False
+        if not self.manifest.built_in:
+            return True
+        progress = self.run.progress.read()
+        return progress is not None and progress.step > self.manifest.launches[-1].first_step
+
+    def _is_stalled(self) -> bool:
+        """Whether the run as a whole has stopped advancing, for whatever reason."""
+        progress, timeout = self.run.progress.read(), self.manifest.stall_timeout
+        if timeout is None or not self.record.working:
+            return False
+        return self._steps.observe(progress and progress.step) > timeout
+
+    def follow_script(self) -> bool:
+        """Whether the user's script has written new events."""
+        if self.manifest.return_tag and self._script is None:
+            from rlaunch.launch.script_progress import ScriptProgress
+
+            self._script = ScriptProgress(self.run, self.manifest.return_tag)
+        return self._script is not None and self._script.update()
+
+    def tend(self) -> None:
+        self.manifest = self.run.manifest()  # `scale` changes its members
+        records = {member.name: self.run.record(member.name).read() for member in self.manifest.members}
+        if self.manifest.mode == "child" and not self.manifest.launches[-1].launcher.is_alive():
+            self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
+        self._judge_end(records)
+        missing = [name for name, record in records.items() if self._needs_supervisor(name, record)]
+        if self._backend.was_closed():
+            self.run.end("stopped", "its tmux session was closed")
+        if self.run.outcome.path.exists():
+            return
+        if missing:
+            self.started |= self._backend.start(missing)
+        working = self.record.working or self._is_working(records)
+        if working != self.record.working or time.monotonic() >= self._next_write:
+            self._next_write = time.monotonic() + 1
+            self.record.working, self.record.stalled = working, self._is_stalled()
+            self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
+            self.follow_script()
+
+
+def main() -> None:
+    run = RunDir(Path(os.environ[KEEPER_MARK]))
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda received, _frame: signals.append(received))
+    keeper = Keeper(run)
+    try:
+        run.keeper.write(keeper.record)
+        while not signals and not run.outcome.path.exists():
+            keeper.tend()
+            tree.reap()
+            time.sleep(0.25 if keeper.record.working else 0.05 + 0.001 * len(keeper.started))
+        if signals:
+            run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
+    except BackendError as error:
+        run.end("stopped" if keeper.record.working else "failed", str(error))
+    except Exception as error:
+        if is_disk_full(error):
+            run.end_on_full_disk()
+        run.end("failed", f"rlaunch could not keep it running: {error}", traceback.format_exc())
+    shut_down(run, keeper.manifest.id, keeper.started.values())
+    while keeper.follow_script():
+        pass
+
+
+if __name__ == "__main__":
+    main()

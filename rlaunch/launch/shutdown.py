@@ -1,0 +1,52 @@
+"""Ending a run so that no process is left, whatever state it is in."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from rlaunch.basics import RunError
+from rlaunch.launch import tree
+from rlaunch.runs.identity import Identity
+from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import read_status
+
+# Beyond a program's own stop_timeout, for its supervisor to clear up after it.
+MARGIN_SECONDS = 15.0
+
+
+def _longest_stop(run: RunDir) -> float:
+    specs = (run.spec(name).read() for name in run.records())
+    return max((spec.stop_timeout for spec in specs if spec), default=10)
+
+
+def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[Identity]:
+    """Stop the supervisors, then whatever they left, then tmux. Returns what could not be killed."""
+    grace, tmux, records = _longest_stop(run), run.tmux.read(), run.records().values()
+    tree.terminate(list({*also, *(record.supervisor for record in records)}), grace + MARGIN_SECONDS)
+    programs = [record.program for record in records]
+    survivors = tree.sweep(lambda: tree.find_programs(run_id, known=programs), grace)
+    run.forget_secrets()
+    if tmux and tmux.server.is_alive():
+        panes = tree.children_of(tmux.server)
+        tree.terminate([tmux.server], 2)
+        tree.wait_until_gone(panes, 2)
+    if tmux:
+        with suppress(OSError):
+            os.unlink(tmux.socket)
+    return survivors
+
+
+def stop_run(run: RunDir, reason: str) -> None:
+    manifest, status = run.manifest(), read_status(run)
+    if status.has_ended:
+        run.end("failed", status.reason or "")  # kept only where the run vanished without an outcome
+    else:
+        run.end("stopped", reason)
+    keeper = run.keeper.read()
+    if keeper:
+        tree.terminate([keeper.identity], 2 * (_longest_stop(run) + MARGIN_SECONDS))
+    if survivors := shut_down(run, manifest.id):
+        pids = ",".join(str(survivor.pid) for survivor in survivors)
+        raise RunError(
+            f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`."
+        )

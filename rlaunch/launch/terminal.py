@@ -1,0 +1,108 @@
+"""A program's own terminal: its output goes to the log and the pane, and their keys come back."""
+
+import fcntl
+import os
+import re
+import select
+import termios
+import time
+import tty
+from contextlib import suppress
+
+from rlaunch.runs.logs import LogWriter
+from rlaunch.runs.records import Process
+from rlaunch.runs.rundir import RunDir
+
+RECENT_BYTES = 32 * 1024
+_DEBUGGER_PROMPT = re.compile(rb"(\(+Pdb\+*\)+|ipdb>) ")
+_INPUT_FLAGS, _OUTPUT_FLAGS = 0, 1
+
+
+class Terminal:
+    def __init__(self, run: RunDir, process: Process) -> None:
+        self._log = LogWriter(run.log(process.name))
+        self._logs_output = not process.full_screen
+        self._awaited = (process.ready.output or "").encode()
+        self.recent = b""
+        self.saw_awaited_output = False
+
+        self._master, self.device = os.openpty()
+        os.set_blocking(self._master, False)
+        self._modes = termios.tcgetattr(self.device)
+        self._modes[_OUTPUT_FLAGS] &= ~termios.ONLCR  # logs get plain newlines; the pane adds returns
+        self._modes[_INPUT_FLAGS] &= ~termios.IXON  # a stray Ctrl-S must not freeze training
+
+        with suppress(OSError):
+            os.mkfifo(run.keyboard(process.name), 0o600)
+        self._keyboards = []
+        with suppress(OSError):  # some file systems have no named pipes
+            self._keyboards.append(os.open(run.keyboard(process.name), os.O_RDWR | os.O_NONBLOCK))
+        self.has_pane = os.isatty(0)
+        if self.has_pane:
+            tty.setraw(0)
+            modes = termios.tcgetattr(0)
+            modes[_OUTPUT_FLAGS] |= termios.OPOST
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+            os.set_blocking(1, False)
+            self._keyboards.append(0)
+        self.resize()
+
+    def reset(self) -> None:
+        """Before each start of the program."""
+        self.recent, self.saw_awaited_output = b"", False
+        termios.tcsetattr(self.device, termios.TCSAFLUSH, self._modes)
+
+    def resize(self) -> None:
+        with suppress(OSError, termios.error):
+            termios.tcsetwinsize(self._master, termios.tcgetwinsize(0) if self.has_pane else (24, 120))
+
+    @staticmethod
+    def take_control() -> None:
+        """In the new program's process: become its controlling terminal, as pdb and Ctrl-C need."""
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    @property
+    def is_at_debugger_prompt(self) -> bool:
+        return _DEBUGGER_PROMPT.search(self.recent[-2000:].rpartition(b"\n")[2]) is not None
+
+    def say(self, message: str) -> None:
+        line = f"[rlaunch {time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n".encode(errors="replace")
+        line = line if self.recent[-1:] in (b"", b"\n") else b"\n" + line
+        self._log.write(line)
+        self._show(line)
+
+    def _show(self, output: bytes) -> None:
+        """A frozen tmux server loses output rather than blocking the program."""
+        while self.has_pane and output and select.select([], [1], [], 0.2)[1]:
+            try:
+                output = output[os.write(1, output) :]
+            except OSError:
+                return
+
+    def _copy_output(self) -> None:
+        output = os.read(self._master, 65536)
+        window = self.recent + output
+        self.saw_awaited_output = self.saw_awaited_output or self._awaited in window
+        self.recent = window[-RECENT_BYTES:]
+        if self._logs_output:
+            self._log.write(output)
+        self._show(output)
+
+    def pump(self, seconds: float, wake: int | None = None) -> bool:
+        """Wait for output, keys or `wake`, and pass on what came. Whether there was output."""
+        sources = [self._master, *self._keyboards, *([] if wake is None else [wake])]
+        readable = select.select(sources, [], [], seconds)[0]
+        for source in readable:
+            with suppress(OSError):
+                if source == self._master:
+                    self._copy_output()
+                elif not (keys := os.read(source, 4096)):
+                    self._keyboards.remove(source)
+                elif source != wake:
+                    os.write(self._master, keys)
+        return self._master in readable
+
+    def drain(self) -> None:
+        for _ in range(256):
+            if not self.pump(0):
+                return

@@ -1,0 +1,1 @@
+"""What this machine offers a run: interpreters, cores, GPUs and ports."""

@@ -1,0 +1,1 @@
+"""The run directory: all that is known about a run."""

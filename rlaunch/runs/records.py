@@ -1,0 +1,140 @@
+"""The records in a run directory. A new field needs a default, so that older runs still open."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rlaunch.runs.identity import Identity
+
+RUN_FORMAT = 1
+
+Mode = Literal["tmux", "nohup", "child"]
+Restart = Literal["never", "on-failure", "always"]
+EndState = Literal["finished", "stopped", "failed"]
+ProcessState = Literal[
+    "waiting", "starting", "running", "debugging", "stalled", "restarting", "finished", "stopped", "failed"
+]
+END_STATES = ("finished", "stopped", "failed")
+
+
+class Readiness(Struct, frozen=True):
+    """With no condition, a program is ready once it has settled."""
+
+    port: int | None = None
+    output: str | None = None
+    file: str | None = None
+    exit: bool = False
+    heartbeat: bool = False
+    timeout: float = 600
+
+
+class Process(Struct, frozen=True):
+    """How to run one program. It holds the whole environment, so it is stored privately."""
+
+    name: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    cores: list[int] | None = None
+    after: list[str] = []
+    ready: Readiness = Readiness()
+    restart: Restart = "never"
+    max_restarts: int = 5
+    healthy_after: float = 120
+    stall_timeout: float | None = None
+    stop_timeout: float = 10
+    main: bool = False
+    optional: bool = False
+    full_screen: bool = False
+
+
+class Member(Struct, frozen=True):
+    """The public part of a `Process`."""
+
+    name: str
+    main: bool = False
+    optional: bool = False
+
+
+class Launch(Struct, frozen=True):
+    """One `up` or `resume`."""
+
+    command: list[str]
+    time: float
+    host: str
+    python: str
+    packages: dict[str, str]
+    git_commit: str | None
+    launcher: Identity
+    first_step: int = 0
+    first_seconds: float = 0
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: int = RUN_FORMAT
+    id: str
+    name: str
+    profile: str
+    mode: Mode
+    cwd: str
+    seed: int
+    built_in: bool
+    ports: dict[str, int]
+    launches: list[Launch]
+    members: list[Member] = []
+    steps: int | None = None
+    tensorboard: str | None = None
+    return_tag: str | None = None
+    stall_timeout: float | None = None
+
+
+class ProcessRecord(Struct):
+    """Written by the process's supervisor."""
+
+    supervisor: Identity
+    state: ProcessState = "waiting"
+    program: Identity | None = None
+    was_ready: bool = False
+    restarts: int = 0
+    strikes: float = 0
+    exit_code: int | None = None
+    cause: str | None = None
+    error: str | None = None
+    error_time: float | None = None
+
+
+class KeeperRecord(Struct):
+    identity: Identity
+    working: bool = False
+    stalled: bool = False
+
+
+class TmuxRecord(Struct, frozen=True):
+    socket: str
+    server: Identity
+
+
+class Outcome(Struct, frozen=True):
+    state: EndState
+    reason: str
+    time: float
+    error: str | None = None
+
+
+class Heartbeat(Struct, frozen=True):
+    """`seconds` is the wall time by activity since the program started."""
+
+    count: int
+    seconds: dict[str, float] = {}
+    device: str | None = None
+
+
+class Progress(Struct, frozen=True):
+    """Training at one moment. `seconds` counts training time only, across resumes."""
+
+    step: int = 0
+    seconds: float = 0
+    steps_per_second: float = 0
+    episodes: int = 0
+    mean_return: float | None = None
+    scalars: dict[str, float] = {}

@@ -1,0 +1,124 @@
+"""The only code that knows the names of a run's files."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlaunch.basics import RunError
+from rlaunch.runs.files import Record
+from rlaunch.runs.records import (
+    RUN_FORMAT,
+    EndState,
+    Heartbeat,
+    KeeperRecord,
+    Manifest,
+    Outcome,
+    Process,
+    ProcessRecord,
+    Progress,
+    TmuxRecord,
+)
+
+RESERVE_BYTES = 256 * 1024
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = Record(path / "run.json", Manifest, durable=True)
+        self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
+        self.outcome = Record(path / "outcome.json", Outcome)
+        self.progress = Record(path / "progress.json", Progress)
+        self.metrics = path / "metrics.jsonl"
+        self.event_offsets = Record(path / "event-offsets.json", dict[str, int])
+        self.checkpoints = path / "checkpoints"
+        self.best_checkpoint = self.checkpoints / "best.pt"
+        self.inherited_checkpoint = self.checkpoints / "inherited.pt"
+        self.events = path / "tb"
+        self.clips = self.events / "clips"
+        self.keeper_log = path / "logs" / "_keeper.log"
+
+        self._state = path / "state"
+        self.keeper = Record(self._state / "keeper.json", KeeperRecord)
+        self.keeper_lock = self._state / "keeper.lock"
+        self.tmux = Record(self._state / "tmux.json", TmuxRecord)
+        self.tmux_keys = self._state / "keys.tmux.conf"
+        self.launch_lock = path / ".lock"
+        self._reserve = self._state / "reserve"
+
+        # The profile's `environ` outlives a launch, for `resume`. The rest goes when the run ends.
+        self.profile_environ = Record(path / ".environ.json", dict[str, Any], private=True, durable=True)
+        self._private = path / "private"
+        self.caller_environ = Record(self._private / "caller.json", dict[str, str], private=True)
+        self.token = Record(self._private / "token.json", str, private=True)
+
+    def spec(self, name: str) -> Record[Process]:
+        return Record(self._private / f"{name}.spec.json", Process, private=True)
+
+    def keyboard(self, name: str) -> Path:
+        """A named pipe to the program's standard input."""
+        return self._private / f"{name}.input"
+
+    def record(self, name: str) -> Record[ProcessRecord]:
+        return Record(self._state / f"{name}.process.json", ProcessRecord)
+
+    def heartbeat(self, name: str) -> Record[Heartbeat]:
+        return Record(self._state / f"{name}.heartbeat.json", Heartbeat)
+
+    def pulse(self, name: str) -> Path:
+        """A file that the process's supervisor keeps touching."""
+        return self._state / f"{name}.supervisor.pulse"
+
+    def log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.log"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:012d}.pt"
+
+    def flame_graph(self, name: str, moment: str) -> Path:
+        return self.path / "flame-graphs" / f"{name}-{moment}.svg"
+
+    def saved_steps(self) -> list[int]:
+        """The steps that have a checkpoint, newest first."""
+        numbers = (path.stem.removeprefix("step-") for path in self.checkpoints.glob("step-*.pt"))
+        return sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
+
+    def records(self) -> dict[str, ProcessRecord]:
+        """Every supervisor's record, those of workers that were scaled away too."""
+        names = (path.name.removesuffix(".process.json") for path in self._state.glob("*.process.json"))
+        return {name: record for name in names if (record := self.record(name).read())}
+
+    def manifest(self) -> Manifest:
+        manifest = self.manifest_file.read()
+        if manifest and manifest.format <= RUN_FORMAT:
+            return manifest
+        found = (Record(self.manifest_file.path, dict[str, Any]).read() or {}).get("format")
+        if isinstance(found, int) and found > RUN_FORMAT:
+            raise RunError(f"The run in {self.path} has format {found}. Upgrade rlaunch to open it.")
+        raise RunError(f"{self.manifest_file.path} is missing or damaged. Restore it, or delete the folder.")
+
+    def prepare_launch(self) -> None:
+        """Make the folders, and forget the previous launch's processes."""
+        self.forget_secrets()
+        shutil.rmtree(self._state, ignore_errors=True)
+        for draft in self.checkpoints.glob(".*.draft"):
+            draft.unlink()
+        self._private.mkdir(mode=0o700)
+        for folder in (self._state, self.keeper_log.parent):
+            folder.mkdir(exist_ok=True)
+        self._reserve.write_bytes(bytes(RESERVE_BYTES))
+
+    def forget_secrets(self) -> None:
+        shutil.rmtree(self._private, ignore_errors=True)
+
+    def end(self, state: EndState, reason: str, error: str | None = None) -> None:
+        """Record why the run ends, unless that is known already. The keeper then stops everything."""
+        with suppress(OSError):
+            self._reserve.unlink(missing_ok=True)  # makes room for the record on a full disk
+            if self.outcome.read() is None:
+                self.outcome.write(Outcome(state, reason, time.time(), error))
+
+    def end_on_full_disk(self) -> None:
+        self.end("failed", f"the disk that holds {self.path} is full. Free some space, then resume the run")

@@ -1,0 +1,143 @@
+"""What is true of a run now: its records, checked against the processes that are really alive."""
+
+from msgspec import Struct
+
+from rlaunch.basics import RunError
+from rlaunch.runs.identity import is_alive
+from rlaunch.runs.records import END_STATES, Heartbeat, Manifest, Member, ProcessRecord, Progress
+from rlaunch.runs.rundir import RunDir
+
+ACTIVITIES = ("environment", "inference", "learning", "waiting")
+
+
+class ProcessStatus(Struct):
+    name: str
+    state: str
+    pid: int | None
+    restarts: int
+    exit_code: int | None
+    log: str
+    optional: bool
+    cause: str | None = None
+    error: str | None = None
+    error_time: float | None = None
+    device: str | None = None
+
+
+class RunStatus(Struct):
+    name: str
+    state: str
+    dir: str
+    step: int
+    steps_per_second: float
+    episodes: int
+    mean_return: float | None
+    tensorboard: str | None
+    processes: list[ProcessStatus]
+    profile: str
+    mode: str
+    seed: int
+    steps: int | None
+    seconds: float
+    seconds_left: float | None
+    time_split: dict[str, float] | None
+    reason: str | None
+    error: str | None
+    tmux_socket: str | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in END_STATES
+
+
+def _is_tended(run: RunDir, manifest: Manifest) -> bool:
+    keeper = run.keeper.read()
+    if keeper is None:
+        return run.outcome.read() is None and manifest.launches[-1].launcher.is_alive()
+    return keeper.identity.is_alive() or any(r.supervisor.is_alive() for r in run.records().values())
+
+
+def is_live(run: RunDir) -> bool:
+    """Whether rlaunch is starting, running or stopping the run."""
+    try:
+        return _is_tended(run, run.manifest())
+    except RunError:
+        keeper = run.keeper.read()
+        return keeper is not None and keeper.identity.is_alive()
+
+
+def _process_state(record: ProcessRecord | None, live: bool, failed: bool) -> str:
+    if record is None:
+        return "waiting" if live else "stopped"
+    if record.state in END_STATES or record.supervisor.is_alive():
+        return record.state
+    if is_alive(record.program):
+        return "running"
+    return "restarting" if live else "failed" if failed else "stopped"
+
+
+def _process_status(
+    run: RunDir, member: Member, heartbeat: Heartbeat | None, live: bool, failed: bool
+) -> ProcessStatus:
+    record = run.record(member.name).read()
+    state = _process_state(record, live, failed)
+    status = ProcessStatus(member.name, state, None, 0, None, str(run.log(member.name)), member.optional)
+    if record:
+        status.pid = record.program.pid if record.program and record.program.is_alive() else None
+        status.restarts, status.exit_code = record.restarts, record.exit_code
+        status.cause, status.error, status.error_time = record.cause, record.error, record.error_time
+    status.device = heartbeat.device if heartbeat else None
+    return status
+
+
+def _time_split(heartbeats: list[Heartbeat]) -> dict[str, float] | None:
+    seconds = {name: sum(beat.seconds.get(name, 0) for beat in heartbeats) for name in ACTIVITIES}
+    total = sum(seconds.values())
+    return {name: round(spent / total, 3) for name, spent in seconds.items()} if total else None
+
+
+def read_status(run: RunDir) -> RunStatus:
+    manifest = run.manifest()
+    live = _is_tended(run, manifest)
+    outcome, keeper = run.outcome.read(), run.keeper.read()
+    beats = {member.name: run.heartbeat(member.name).read() for member in manifest.members}
+    processes = [_process_status(run, m, beats[m.name], live, outcome is None) for m in manifest.members]
+    reason = error = None
+    state: str
+    if not live and outcome:
+        state, reason, error = outcome.state, outcome.reason, outcome.error
+    elif not live:
+        state = "failed"
+        reason = f"its supervisors vanished: {manifest.launches[-1].host} restarted, or they were all killed"
+    elif keeper is None or not keeper.working:
+        state = "starting"
+    else:
+        stalled = keeper.stalled or any(p.state == "stalled" and not p.optional for p in processes)
+        state = "stalled" if stalled else "running"
+
+    progress = run.progress.read() or Progress()
+    is_advancing = live and not (keeper and keeper.stalled)
+    speed = progress.steps_per_second if is_advancing else 0.0
+    steps_left = max(0, (manifest.steps or 0) - progress.step)
+    tmux = run.tmux.read() if live else None
+    return RunStatus(
+        name=manifest.name,
+        state=state,
+        dir=str(run.path),
+        step=progress.step,
+        steps_per_second=speed,
+        episodes=progress.episodes,
+        mean_return=progress.mean_return,
+        tensorboard=manifest.tensorboard if any(p.name == "tb" and p.pid for p in processes) else None,
+        processes=processes,
+        profile=manifest.profile,
+        mode=manifest.mode,
+        seed=manifest.seed,
+        steps=manifest.steps,
+        seconds=progress.seconds,
+        seconds_left=round(steps_left / speed, 1) if speed and manifest.steps else None,
+        time_split=_time_split([beat for beat in beats.values() if beat]),
+        reason=reason,
+        error=error,
+        tmux_socket=tmux.socket if tmux else None,
+    )

@@ -1,0 +1,1 @@
+"""The built-in programs: parameter server, worker, evaluator and viewer."""

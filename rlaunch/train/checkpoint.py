@@ -1,0 +1,97 @@
+"""Checkpoints: atomic, versioned, and loaded without executing code."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from rlaunch.algos.agent import Agent
+from rlaunch.basics import RunError, UserError
+from rlaunch.config.schema import Profile
+from rlaunch.envs.base import Spaces
+from rlaunch.runs.checkpoints import is_sound, newest_sound
+from rlaunch.runs.files import replacing
+from rlaunch.runs.rundir import RunDir
+
+CHECKPOINT_FORMAT = 1
+
+
+class Tally(msgspec.Struct):
+    """What training has counted so far."""
+
+    step: int = 0
+    updates: int = 0
+    seconds: float = 0
+    episodes: int = 0
+    recent_returns: list[float] = []
+    first_returns: list[float] = []
+    best_return: float | None = None
+
+
+class Checkpoint(msgspec.Struct, kw_only=True):
+    format: int = CHECKPOINT_FORMAT
+    profile: dict[str, Any]
+    spaces: Spaces
+    tally: Tally
+    weights: dict[str, Any]  # the normaliser's statistics too
+    optimizer: dict[str, Any]
+
+    def settings(self) -> Profile:
+        return msgspec.convert(self.profile, Profile)
+
+
+def save(checkpoint: Checkpoint, *paths: Path) -> None:
+    content = msgspec.structs.asdict(checkpoint)
+    content |= {name: msgspec.to_builtins(content[name]) for name in ("spaces", "tally")}
+    # Through memory, because torch reports a full disk as an obscure RuntimeError.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path, durable=True) as file:
+            file.write(buffer.getbuffer())
+
+
+def load(path: Path) -> Checkpoint:
+    problem = f"{path} is damaged, or is not an rlaunch checkpoint. Choose another."
+    if not is_sound(path):
+        raise UserError(problem)
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        found = int(content["format"])
+        if found <= CHECKPOINT_FORMAT:
+            return msgspec.convert(content, Checkpoint)
+    except Exception as error:
+        raise UserError(problem) from error
+    raise RunError(f"{path} has checkpoint format {found}. Upgrade rlaunch to open it.")
+
+
+def load_latest(run: RunDir, tell: Callable[[str], object]) -> Checkpoint | None:
+    step = newest_sound(run, tell)
+    return None if step is None else load(run.checkpoint(step))
+
+
+def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
+    theirs = checkpoint.settings()
+    if theirs.agent.name != agent.settings.name:
+        raise UserError(f"The checkpoint is of the agent '{theirs.agent.name}', not '{agent.settings.name}'.")
+    if checkpoint.spaces != agent.spaces:
+        was, now = checkpoint.spaces, agent.spaces
+        raise UserError(
+            f"The checkpoint is from {theirs.training_env.id}, with observations {was.shape} and {was.actions} "
+            f"actions; {env_id} has {now.shape} and {now.actions}. Choose an environment of the same shape."
+        )
+    saved, own = (
+        {name: tuple(tensor.shape) for name, tensor in weights.items()}
+        for weights in (checkpoint.weights, agent.state_dict())
+    )
+    if different := sorted(name for name in saved | own if saved.get(name) != own.get(name)):
+        name = different[0]
+        raise UserError(
+            f"The checkpoint is of another network: {name} is {saved.get(name, 'absent')} there and "
+            f"{own.get(name, 'absent')} here. Use the same `agent` settings."
+        )
+    agent.load_state_dict(checkpoint.weights)
