@@ -96,7 +96,7 @@ class FeUdal(Agent):
         goal_size, embedding = settings.feudal.goal_size, settings.feudal.embedding
         self.horizon = settings.feudal.horizon
         self.encoder = Encoder(spaces, settings)
-        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size))
+        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size), 1.0)
         self.manager = nn.LSTMCell(goal_size, goal_size)
         self.manager_critic = orthogonal(nn.Linear(2 * goal_size, 1), 0.1)
         self.worker = Memory(self.encoder.size, settings.memory)
@@ -129,7 +129,7 @@ class FeUdal(Agent):
         weights = window_weights(ages, horizon)
         percepts = self.encoder(observations)
 
-        new_latents = self.latent(percepts).relu()
+        new_latents = self.latent(percepts)
         slot_hidden, slot_cell = self._dilated(new_latents, ages, before)
         pooled = window_sum(slot_hidden, weights)
         latents = torch.cat([before.latents, new_latents])
@@ -167,9 +167,7 @@ class FeUdal(Agent):
         intrinsic = intrinsic_rewards(out.latents, out.goals, out.ages, horizon)[1:]
         game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
         game_advantage = advantage(rollout.rewards, game_values, settings.gamma)
-        intrinsic_advantage = advantage(
-            feudal.intrinsic_weight * intrinsic, intrinsic_values, feudal.intrinsic_gamma
-        )
+        intrinsic_advantage = advantage(feudal.intrinsic_weight * intrinsic, intrinsic_values, feudal.intrinsic_gamma)
         credit, manager_credit = game_advantage + intrinsic_advantage, manager_advantage
         if settings.normalise_advantages:
             credit, manager_credit = losses.standardised(credit), losses.standardised(manager_credit)

@@ -95,9 +95,7 @@ class Memory(nn.Module):
         hidden, cell = self.cell.weight_hh.new_zeros(2, batch, self.cell.hidden_size)
         return hidden, cell
 
-    def forward(
-        self, inputs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, inputs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Outputs `[T, B, size]`, and the last hidden and cell state `[B, size]`."""
         has_start = starts.any(1).tolist()
         edges = [0, *(t for t in range(1, len(inputs)) if has_start[t]), len(inputs)]

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from rlaunch.basics import suggest
 from rlaunch.fields import Fraction, Positive, Section, Size, Weight
@@ -48,6 +49,8 @@ class AgentSettings(Section, frozen=True):
     options: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
+        if self.name.strip().lower() in BUILT_IN_AGENTS:
+            force_setattr(self, "name", self.name.strip().lower())
         if self.name not in BUILT_IN_AGENTS and ":" not in self.name:
             raise ValueError(
                 f"name '{self.name}' is neither a built-in agent nor `module:name`. "

@@ -53,9 +53,7 @@ class Dashboard:
         listing = output.table("process", "state", *numeric, "device", numeric=numeric)
         shown = processes
         if len(processes) > rows:
-            shown = sorted(processes, key=lambda p: p.state == "running" and not p.restarts)[
-                : max(rows - 1, 0)
-            ]
+            shown = sorted(processes, key=lambda p: p.state == "running" and not p.restarts)[: max(rows - 1, 0)]
         for p in shown:
             cells = (str(p.pid or "-"), *self._usage(p.pid), str(p.restarts), p.device or "")
             listing.add_row(_line(p.name[:24]), views.state_text(p.state), *cells)
@@ -67,9 +65,7 @@ class Dashboard:
         head = [_line(title), _line(views.progress_line(status))]
         usage = [] if status.has_ended else gpu_usage()
         if status.time_split or usage:
-            head.append(
-                _line("  ".join([views.time_split_line(status.time_split or {}), *usage]).strip(), "dim")
-            )
+            head.append(_line("  ".join([views.time_split_line(status.time_split or {}), *usage]).strip(), "dim"))
         trouble = views.latest_trouble(status)
         foot = [_line(f"latest error: {trouble}", "red")] if trouble else []
         foot += [_line(line, "yellow") for line in views.advice(status)[:1]]

@@ -95,14 +95,10 @@ def accompany(planned: Planned, as_json: bool) -> None:
         and planned.profile.device == "auto"
         and {p.device for p in status.processes} - {None} == {"cpu"}
     ):
-        output.note(
-            f"torch cannot use the assigned GPUs, so the CPU trains. `rlaunch doctor {name}` says why."
-        )
+        output.note(f"torch cannot use the assigned GPUs, so the CPU trains. `rlaunch doctor {name}` says why.")
     hints = [f"rlaunch attach {name}   rlaunch status {name}   rlaunch down {name}"]
     if status.tensorboard:
         hints.insert(0, f"TensorBoard: {status.tensorboard}")
     if status.has_ended:
-        hints = [f"All output: rlaunch logs {name}   Checks: rlaunch doctor {name}"] * (
-            status.state == "failed"
-        )
+        hints = [f"All output: rlaunch logs {name}   Checks: rlaunch doctor {name}"] * (status.state == "failed")
     finish(status, as_json, *hints)

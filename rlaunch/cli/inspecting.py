@@ -47,9 +47,7 @@ def logs(
     run: options.Run = None,
     process: options.ProcessName = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    lines: Annotated[
-        int | None, typer.Option("--lines", "-n", min=0, help="Only each log's last lines.")
-    ] = None,
+    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only each log's last lines.")] = None,
 ) -> None:
     """Print a run's output, also after it has ended.
 
@@ -83,16 +81,11 @@ def attach(run: options.Run = None, process: options.ProcessName = None) -> None
 
         # Without TMUX, tmux agrees to open inside another tmux.
         environ = {name: value for name, value in os.environ.items() if name != "TMUX"}
-        if (
-            subprocess.run(prepare_attach(chosen, tmux, process), env=environ).returncode
-            and tmux.server.is_alive()
-        ):
+        if subprocess.run(prepare_attach(chosen, tmux, process), env=environ).returncode and tmux.server.is_alive():
             raise RunError("tmux could not open the session here. `rlaunch logs -f` shows the output.")
     else:
         if is_live(chosen):
-            output.note(
-                "There is no tmux session or no terminal, so these are the logs. Ctrl-C leaves the run going."
-            )
+            output.note("There is no tmux session or no terminal, so these are the logs. Ctrl-C leaves the run going.")
         follower = Follower(chosen, process, sys.stdout)
         follower.show(last_lines=20)
         follower.follow(interactive=True)
@@ -162,12 +155,8 @@ def doctor(
 def profile(
     run: Annotated[str, typer.Argument(metavar="RUN", autocompletion=options.complete_run)],
     process: Annotated[str, typer.Argument(metavar="PROCESS")],
-    seconds: Annotated[
-        int, typer.Option("--seconds", "--duration", "-d", min=1, help="How long to sample.")
-    ] = 10,
-    path: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: in the run's directory.")
-    ] = None,
+    seconds: Annotated[int, typer.Option("--seconds", "--duration", "-d", min=1, help="How long to sample.")] = 10,
+    path: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's directory.")] = None,
 ) -> None:
     """Write a flame graph of a live process.
 
@@ -185,9 +174,7 @@ def profile(
 
 
 def profiles(
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME", autocompletion=options.complete_profile)
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", autocompletion=options.complete_profile)] = None,
     as_json: options.Json = False,
 ) -> None:
     """List the profiles, or print one as YAML ready to edit.
@@ -222,9 +209,7 @@ def profiles(
 
 def import_file(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A tmuxp YAML file or a Procfile.")],
-    path: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write a new file, not to stdout.")
-    ] = None,
+    path: Annotated[Path | None, typer.Option("--output", "-o", help="Write a new file, not to stdout.")] = None,
 ) -> None:
     """Turn a tmuxp file or a Procfile into a profile.
 

@@ -17,14 +17,10 @@ from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
-Threshold = Annotated[
-    float | None, typer.Option(help="The return that runs race to. Default: near the best.")
-]
+Threshold = Annotated[float | None, typer.Option(help="The return that runs race to. Default: near the best.")]
 
 
-def _player_command(
-    run: RunDir, module: str, python: str | None, **play: Any
-) -> tuple[list[str], dict[str, str]]:
+def _player_command(run: RunDir, module: str, python: str | None, **play: Any) -> tuple[list[str], dict[str, str]]:
     """The run's own interpreter where it still exists, since the run may come from another machine."""
     from rlaunch.config.placeholders import overlay
     from rlaunch.config.stored import stored_profile
@@ -34,15 +30,9 @@ def _player_command(
     if not profile.built_in:
         raise UserError(f"{run.path.name} ran your own scripts, whose checkpoints rlaunch cannot play.")
     if python is None:
-        python = (
-            profile.python
-            if home.is_recorded(run) and os.path.exists(profile.python or "")
-            else sys.executable
-        )
+        python = profile.python if home.is_recorded(run) and os.path.exists(profile.python or "") else sys.executable
     given = json.dumps({name: value for name, value in play.items() if value is not None})
-    environ = overlay(
-        os.environ, profile.environ if home.is_recorded(run) else {}, {"run_dir": str(run.path)}
-    )
+    environ = overlay(os.environ, profile.environ if home.is_recorded(run) else {}, {"run_dir": str(run.path)})
     return module_argv(choose_python(python, environ), module, str(run.path), given), environ
 
 
@@ -84,17 +74,13 @@ def evaluate(
     interval = result["confidence_interval"]
     spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
     print(f"mean return {result['mean_return']:.2f}{spread} over {episodes} episodes of {result['env_id']}")
-    print(
-        f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}"
-    )
+    print(f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}")
 
 
 def watch(
     run: options.Run = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
-    episodes: Annotated[
-        int | None, typer.Option(min=1, help="Default: until Ctrl-C; 1 for a file or pipe.")
-    ] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Default: until Ctrl-C; 1 for a file or pipe.")] = None,
     seed: options.Seed = 0,
     checkpoint: options.Checkpoint = "latest",
     greedy: options.Greedy = False,
@@ -127,12 +113,8 @@ def compare(
     runs: options.Runs = None,
     threshold: Threshold = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV line for each run.")] = False,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Also draw the curves to a file.")
-    ] = None,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Then serve them in TensorBoard.")
-    ] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw the curves to a file.")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Then serve them in TensorBoard.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Compare runs or sweeps, with seeds grouped. With no name, all runs.
@@ -149,9 +131,7 @@ def compare(
     if as_csv and as_json:
         raise UserError("Choose one of --csv and --json.")
     chosen = (
-        list({run.path: run for name in runs or [] for run in runs_named(name)}.values())
-        if runs
-        else home.all_runs()
+        list({run.path: run for name in runs or [] for run in runs_named(name)}.values()) if runs else home.all_runs()
     )
     if not chosen:
         raise UserError("There are no runs to compare yet. Start one with `rlaunch up PROFILE`.")
@@ -172,14 +152,10 @@ def sweep(
         str,
         typer.Argument(metavar="PROFILE", autocompletion=options.complete_profile, help="Or a sweep's name."),
     ],
-    grid: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try. Repeatable.")
-    ] = None,
+    grid: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try. Repeatable.")] = None,
     seeds: Annotated[int, typer.Option(min=1, help="Seeds for each setting.")] = 1,
     name: Annotated[str | None, typer.Option(help="The runs are NAME-1, NAME-2, ...")] = None,
-    parallel: Annotated[
-        int | None, typer.Option(min=1, help="Runs at once. Default: as many as fit.")
-    ] = None,
+    parallel: Annotated[int | None, typer.Option(min=1, help="Runs at once. Default: as many as fit.")] = None,
     workers: options.Workers = None,
     mode: Annotated[str, typer.Option("--mode", "-m", metavar="nohup|tmux")] = "nohup",
     env_id: options.EnvId = None,
@@ -193,9 +169,7 @@ def sweep(
     threshold: Threshold = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return at once.")] = False,
     stop: Annotated[bool, typer.Option("--stop", help="Stop the sweep and its runs.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="List the runs and start nothing.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="List the runs and start nothing.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Queue a grid of runs, and end in their comparison. The same command continues it.

@@ -27,17 +27,13 @@ def up(
     settings: options.Settings = None,
     source: Annotated[
         str | None,
-        typer.Option(
-            "--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."
-        ),
+        typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
     ] = None,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open a debugger where a process fails.")] = False,
     visualise: Annotated[
         bool, typer.Option("--visualise", "--visualize", help="Add a window in which the agent plays.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "-n", help="Print the plan and start nothing.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan and start nothing.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Start a run, and return once it works.
@@ -58,9 +54,7 @@ def up(
         pdb=pdb, visualise=visualise,
     )  # fmt: skip
     origin = None if source is None else home.find_run(source)
-    request = start.Request(
-        load.load_profile(path, changes), path.stem, name, mode, options.absolute(log_dir), origin
-    )
+    request = start.Request(load.load_profile(path, changes), path.stem, name, mode, options.absolute(log_dir), origin)
     planned = start.up(request, dry_run)
     if not dry_run:
         foreground.accompany(planned, as_json)
@@ -143,9 +137,7 @@ def down(
 
 def wait(
     run: options.Run = None,
-    timeout: Annotated[
-        float | None, typer.Option(min=0, help="Give up after these seconds; exits 124.")
-    ] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after these seconds; exits 124.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Wait for a run to end. Exits with 1 if it failed.

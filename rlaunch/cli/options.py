@@ -48,14 +48,10 @@ Steps = Annotated[str | None, typer.Option(metavar="N", help="Stop at this step,
 Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Seed for weights, games and actions.")]
 Mode = Annotated[str | None, typer.Option("--mode", "-m", metavar="tmux|nohup|child", help="Where it runs.")]
 EnvId = Annotated[str | None, typer.Option("--env-id", "-e", metavar="ID", help="The environment.")]
-LogDir = Annotated[
-    Path | None, typer.Option("--log-dir", "-l", metavar="DIR", help="Keep the run in DIR/NAME.")
-]
+LogDir = Annotated[Path | None, typer.Option("--log-dir", "-l", metavar="DIR", help="Keep the run in DIR/NAME.")]
 Gpus = Annotated[str | None, typer.Option(metavar="0,1", help="GPUs, counted within the visible ones.")]
 Cpus = Annotated[str | None, typer.Option(metavar="0-5", help="Pin every process to these cores.")]
-Python = Annotated[
-    str | None, typer.Option(metavar="PATH", help="The interpreter, or its environment's folder.")
-]
+Python = Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter, or its environment's folder.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a profile key. Repeatable.")
 ]
@@ -67,9 +63,7 @@ def overrides(settings: list[str] | None, **flags: object) -> list["Override"]:
     """Flags named after their profile keys, and then each --set."""
     from rlaunch.config.load import flag_overrides, parse_assignment
 
-    by_flag = {
-        f"--{name.replace('_', '-')}": (name.replace("env_id", "env.id"), v) for name, v in flags.items()
-    }
+    by_flag = {f"--{name.replace('_', '-')}": (name.replace("env_id", "env.id"), v) for name, v in flags.items()}
     return [*flag_overrides(by_flag), *map(parse_assignment, settings or [])]
 
 

@@ -23,9 +23,7 @@ def console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
     is_piped = not (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, markup=False, highlight=False, emoji=False, width=1000 if is_piped else None
-    )
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=1000 if is_piped else None)
 
 
 def table(*headers: str, numeric: tuple[str, ...] = ()) -> "Table":

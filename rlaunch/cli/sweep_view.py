@@ -36,9 +36,7 @@ def follow(folder: SweepDir, threshold: float | None, as_json: bool) -> None:
                         console.print(views.headline(status), soft_wrap=True)
                     shown[index] = status.state
             states = list(shown.values())
-            spinner.update(
-                f"{states.count('finished')} of {total} finished, {states.count('running')} running"
-            )
+            spinner.update(f"{states.count('finished')} of {total} finished, {states.count('running')} running")
             time.sleep(0.5 * running)
     if problems := folder.log.read_text(errors="replace").strip():
         output.note(problems)

@@ -14,9 +14,7 @@ _NEEDED_KEYS = {"steps": "`steps` or --steps", "env_id": "`env.id` or -e"}
 
 def check_profile(profile: Profile, binder: Binder) -> None:
     if profile.version > PROFILE_VERSION:
-        binder.refuse(
-            ("version",), f"this rlaunch reads profiles up to version {PROFILE_VERSION}. Upgrade it."
-        )
+        binder.refuse(("version",), f"this rlaunch reads profiles up to version {PROFILE_VERSION}. Upgrade it.")
     if profile.built_in and profile.env is None:
         binder.refuse((), "add `env: {id: ...}` to train a built-in agent, or `processes:` for your scripts.")
     defaults = Profile()
@@ -53,9 +51,7 @@ def _check_environ(environ: Environ, binder: Binder, key: Key) -> None:
 def _check_command(profile: Profile, name: str, binder: Binder) -> None:
     process, key = profile.processes[name], ("processes", name)
     if not re.fullmatch(placeholders.NAME, name) or name.startswith("_") or name == "overview":
-        binder.refuse(
-            key, "name a process with letters, digits, '-' and '_', a letter first; not 'overview'."
-        )
+        binder.refuse(key, "name a process with letters, digits, '-' and '_', a letter first; not 'overview'.")
     _check_environ(process.environ, binder, (*key, "environ"))
     key = (*key, "command")
     try:
@@ -83,9 +79,7 @@ def _check_links(profile: Profile, name: str, binder: Binder, ports: list[str]) 
     process, key = profile.processes[name], ("processes", name)
     for other in process.after:
         if other not in profile.processes:
-            binder.refuse(
-                (*key, "after"), f"no process is named '{other}'. {suggest(other, profile.processes)}"
-            )
+            binder.refuse((*key, "after"), f"no process is named '{other}'. {suggest(other, profile.processes)}")
     port = process.ready.port if process.ready else None
     if port and port not in ports and not (port.isdecimal() and 0 < int(port[:6]) < 65536):
         binder.refuse((*key, "ready", "port"), f"nothing uses {{port.{port}}}. {suggest(port, ports)}")

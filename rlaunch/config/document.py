@@ -64,9 +64,7 @@ def _check_limits(content: bytes, origin: str) -> None:
         if deepest > MAX_DEPTH:
             raise UserError(f"{place}: nested more than {MAX_DEPTH} levels deep. Flatten it.")
         if values > MAX_VALUES or characters > 4 * MAX_BYTES:
-            raise UserError(
-                f"{place}: with aliases expanded, this passes {MAX_VALUES:,} values or 4 MiB. Shorten it."
-            )
+            raise UserError(f"{place}: with aliases expanded, this passes {MAX_VALUES:,} values or 4 MiB. Shorten it.")
 
 
 def parse(content: bytes, origin: str) -> Node | None:
@@ -100,9 +98,7 @@ def read_limited(path: Path) -> bytes:
 def read_mapping(path: Path) -> MappingNode:
     node = parse(read_limited(path), str(path))
     if not isinstance(node, MappingNode):
-        raise UserError(
-            f"{path}:1: expected lines of `key: value`. `rlaunch profiles pong-a3c` prints an example."
-        )
+        raise UserError(f"{path}:1: expected lines of `key: value`. `rlaunch profiles pong-a3c` prints an example.")
     return node
 
 

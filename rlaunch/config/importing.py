@@ -82,9 +82,7 @@ class _Builder:
             script = "\n".join(lines)
             words = [] if _NEEDS_SHELL.search(script) else shlex.split(script)
         except ValueError as error:
-            raise UserError(
-                f"{self.path}: the command of '{wanted}': {str(error).lower()}. Correct it."
-            ) from None
+            raise UserError(f"{self.path}: the command of '{wanted}': {str(error).lower()}. Correct it.") from None
         if not script:
             self.left_out.append(f"'{wanted}', which is only an idle shell.")
             return
@@ -97,9 +95,7 @@ class _Builder:
         if re.search(r"(^|\n)(htop|top|nvtop|watch|tensorboard)\b", script):
             process["optional"] = True
         if re.search(r"(^|[\n;&]\s*)sleep\s", script) and not words:
-            self.left_out.append(
-                f"the order that `sleep` in '{name}' hints at: it still sleeps; see `after`."
-            )
+            self.left_out.append(f"the order that `sleep` in '{name}' hints at: it still sleeps; see `after`.")
         self.processes[name] = {key: value for key, value in process.items() if value}
 
     def _commands(self, value: Any, place: str) -> Iterator[str]:
@@ -123,16 +119,12 @@ class _Builder:
             lines += self._commands(level.get("shell_command_before"), f"'{name}'")
         for text in (str(folder), *environ.values()):
             if "$" in str(text):
-                self.left_out.append(
-                    f"the expansion of a $variable in the folder or environment of '{name}'."
-                )
+                self.left_out.append(f"the expansion of a $variable in the folder or environment of '{name}'.")
         own = list(self._commands(levels[-1].get("shell_command"), f"'{name}'"))
         self.add(name, lines + own if own else [], folder and str(folder), environ)
 
     def read_tmuxp(self, session: dict[str, Any]) -> None:
-        self.left_out += [
-            f"{key}." for key in session if key not in {"windows", "session_name", *_SHARED_KEYS}
-        ]
+        self.left_out += [f"{key}." for key in session if key not in {"windows", "session_name", *_SHARED_KEYS}]
         for number, window in enumerate(_as_list(session["windows"])):
             if not isinstance(window, dict):
                 raise UserError(f"{self.path}: window {number + 1} must have `window_name` and `panes`.")
@@ -142,9 +134,7 @@ class _Builder:
             for index, item in enumerate(panes):
                 pane = item if isinstance(item, dict) else {"shell_command": item}
                 name = f"{title}-{index}" if len(panes) > 1 else title
-                self.left_out += [
-                    f"{key} of '{name}'." for key in pane if key not in {"shell_command", *_SHARED_KEYS}
-                ]
+                self.left_out += [f"{key} of '{name}'." for key in pane if key not in {"shell_command", *_SHARED_KEYS}]
                 self.add_pane(name, [session, window, pane])
 
     def read_procfile(self, text: str) -> None:
@@ -157,9 +147,7 @@ class _Builder:
                     f"{self.path}:{number}: expected `name: command`, as in a Procfile. A tmuxp file needs `windows:`."
                 )
         if (folder / ".env").exists():
-            self.left_out.append(
-                ".env: export its variables before `rlaunch up`, or put them under `environ`."
-            )
+            self.left_out.append(".env: export its variables before `rlaunch up`, or put them under `environ`.")
 
 
 def convert(path: Path) -> tuple[str, list[str]]:

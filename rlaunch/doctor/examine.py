@@ -52,9 +52,7 @@ def _software_checks(profile: Profile, processes: list[Process], version: str) -
         )
         return
     yield ok("python", f"{python} (Python {version})")
-    sample = max(
-        needed, key=lambda process: (bool(process.env.get("CUDA_VISIBLE_DEVICES")), process.name != "ps")
-    )
+    sample = max(needed, key=lambda process: (bool(process.env.get("CUDA_VISIBLE_DEVICES")), process.name != "ps"))
     modules = interpreter.TRAINING_MODULES
     if not profile.built_in:
         yield from _script_checks(python, needed)
@@ -88,9 +86,7 @@ def _run_checks(run: RunDir, changes: list[load.Override]) -> Iterator[Check]:
     status, manifest, profile = read_status(run), run.manifest(), stored_profile(run, with_environ=True)
     yield from live.state_checks(run, status)
     if profile.built_in or profile.metrics:
-        yield from learning_checks(
-            metrics.read_sample(run, CURVE_ROWS), profile, run.inherited_checkpoint.exists()
-        )
+        yield from learning_checks(metrics.read_sample(run, CURVE_ROWS), profile, run.inherited_checkpoint.exists())
     specs = [spec for member in manifest.members if (spec := run.spec(member.name).read())]
     if not status.has_ended and specs:
         yield from live.process_checks(run, status)
@@ -117,9 +113,7 @@ def _find_run(target: str | None, changes: list[load.Override]) -> RunDir | None
         return None
 
 
-def examine(
-    target: str | None, changes: list[load.Override], log_dir: Path | None
-) -> tuple[str, list[Check]]:
+def examine(target: str | None, changes: list[load.Override], log_dir: Path | None) -> tuple[str, list[Check]]:
     """What was examined, and the findings."""
     if run := _find_run(target, changes):
         subject, checks = f"run {run.path.name}", list(_run_checks(run, changes))
@@ -129,9 +123,7 @@ def examine(
             path = load.locate(target or DEFAULT_PROFILE)
         except UserError:
             known = {*load.available(), *(run.path.name for run in home.all_runs())}
-            raise UserError(
-                f"No run or profile is named '{target}'. {suggest(target or '', known)}"
-            ) from None
+            raise UserError(f"No run or profile is named '{target}'. {suggest(target or '', known)}") from None
         subject, checks = (
             f"profile {path.stem}",
             list(_profile_checks(load.load_profile(path, changes), log_dir)),

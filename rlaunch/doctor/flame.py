@@ -17,9 +17,7 @@ from rlaunch.runs.rundir import RunDir
 def record_flame_graph(run: RunDir, name: str, seconds: int, path: Path | None) -> Path:
     record = run.record(name).read()
     if not (record and record.program and record.program.is_alive()):
-        raise RunError(
-            f"{name} is not running, so it cannot be sampled. See `rlaunch status {run.path.name}`."
-        )
+        raise RunError(f"{name} is not running, so it cannot be sampled. See `rlaunch status {run.path.name}`.")
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if not (py_spy := shutil.which("py-spy", path=folders)):
         raise RunError(f"py-spy is not installed: {pip(sys.executable, 'py-spy')}")

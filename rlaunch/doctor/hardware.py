@@ -39,24 +39,16 @@ def tool_checks() -> Iterator[Check]:
         numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
         too_old = not version or (numbers and numbers < MIN_TMUX)
         yield (
-            fail("tmux", f"'{version}' is not tmux 3.0 or later", _install("tmux"))
-            if too_old
-            else ok("tmux", version)
+            fail("tmux", f"'{version}' is not tmux 3.0 or later", _install("tmux")) if too_old else ok("tmux", version)
         )
     htop = shutil.which("htop")
-    yield (
-        ok("htop", htop)
-        if htop
-        else warn("htop", "not installed, so runs have no htop window", _install("htop"))
-    )
+    yield (ok("htop", htop) if htop else warn("htop", "not installed, so runs have no htop window", _install("htop")))
 
 
 def gpu_check(python: str, environ: Mapping[str, str], cuda: dict[str, Any] | None, wanted: bool) -> Check:
     """`cuda` is torch's answer, or None where torch is not used."""
     cards, mask = gpus.driver_gpus(), environ.get(gpus.MASK)
-    driver = (
-        "there is no NVIDIA driver" if cards is None else f"the driver sees {len(cards)} ({', '.join(cards)})"
-    )
+    driver = "there is no NVIDIA driver" if cards is None else f"the driver sees {len(cards)} ({', '.join(cards)})"
     seen = f"{driver}; {gpus.MASK} is {'unset' if mask is None else repr(mask)}"
     problem = fail if wanted else warn
     if cuda is not None:
@@ -82,10 +74,7 @@ def gpu_check(python: str, environ: Mapping[str, str], cuda: dict[str, Any] | No
     if not cuda["build"]:
         return problem("gpus", seen, pip(python, "--force-reinstall", "torch") + "  # a CUDA build")
     reason = cuda["reason"] or "libcuda.so.1 cannot be loaded"
-    fix = (
-        library_fix(python, reason)
-        or "nvidia-smi  # install a torch built for the CUDA version that it shows"
-    )
+    fix = library_fix(python, reason) or "nvidia-smi  # install a torch built for the CUDA version that it shows"
     return problem("gpus", f"{seen}: {reason}", fix)
 
 
@@ -133,7 +122,5 @@ def disk_check(path: Path, process_count: int) -> Check:
     detail = f"{free / GIB:.1f} GiB free in {existing}; logs and checkpoints may take {needed / GIB:.1f} GiB"
     fix = "rlaunch clean  # or choose another disk with --log-dir"
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        return fail(
-            "disk", f"{existing} is not a folder that you can write to", "rlaunch up PROFILE --log-dir DIR"
-        )
+        return fail("disk", f"{existing} is not a folder that you can write to", "rlaunch up PROFILE --log-dir DIR")
     return ok("disk", detail) if free > needed else (fail if free < 20 * MIB else warn)("disk", detail, fix)

@@ -88,11 +88,7 @@ def library_fix(python: str, error: str) -> str | None:
     """The command that supplies a shared library which an error names."""
     match = re.search(r"(lib[\w+-]+)\.so[\d.]*", error)
     if match is None or "undefined symbol" in error:
-        return (
-            f"env -u LD_LIBRARY_PATH rlaunch doctor  # {match[0]} may be of another version"
-            if match
-            else None
-        )
+        return f"env -u LD_LIBRARY_PATH rlaunch doctor  # {match[0]} may be of another version" if match else None
     if match[1] == "libcuda":
         return "sudo apt install nvidia-driver  # or, in a container, start it with --gpus all"
     if re.match(r"lib(cu|nv|nccl)", match[1]):
@@ -110,14 +106,10 @@ def package_checks(python: str, answers: Answers) -> Iterator[Check]:
         if not error:
             imported.append(f"{package} {facts['version']}".strip())
         elif facts.get("missing"):
-            yield fail(
-                f"package {package}", f"{python} cannot import {module}: {error}", pip(python, package)
-            )
+            yield fail(f"package {package}", f"{python} cannot import {module}: {error}", pip(python, package))
         else:
             clashes_with_numpy = package != "numpy" and re.search(r"(?i)numpy|_ARRAY_API", error)
-            reinstall = pip(
-                python, "--upgrade", "--force-reinstall", package, *["numpy"] * bool(clashes_with_numpy)
-            )
+            reinstall = pip(python, "--upgrade", "--force-reinstall", package, *["numpy"] * bool(clashes_with_numpy))
             detail = f"importing {module} fails: {' '.join(error.split())[:400]}"
             yield fail(f"package {package}", detail, library_fix(python, error) or reinstall)
     if imported:

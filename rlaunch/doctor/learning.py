@@ -47,9 +47,7 @@ def _return_check(evidence: Evidence, profile: Profile) -> Check:
     if beats is None:
         detail = f"only {evidence.latest.episodes} episodes have ended in {step:,} steps, too few to judge"
         if evidence.latest.episodes == 0 and step >= profile.patience_steps:
-            return warn(
-                "return", detail, "rlaunch up PROFILE --set env.max_steps=1000  # so that episodes end"
-            )
+            return warn("return", detail, "rlaunch up PROFILE --set env.max_steps=1000  # so that episodes end")
         return ok("return", detail)
     levels = f"{evidence.recent_return():.2f} lately, against {evidence.latest.scalars['first_return']:.2f}"
     detail = f"{levels} for the random policy that it began with, after {step:,} steps"
@@ -77,9 +75,7 @@ def _training_checks(evidence: Evidence, profile: Profile, improved: bool) -> It
         bound = agent.reward_scale / (1 - agent.gamma) if agent.clip_rewards and agent.gamma < 1 else None
         if loss > bound**2 if bound else loss > DIVERGED_VALUE_GROWTH * max(first, 1):
             limit = f", where no return exceeds {bound:.3g}" if bound else ""
-            yield warn(
-                "value loss", f"diverging: {loss:.3g} lately, from {first:.3g} at first{limit}", slower
-            )
+            yield warn("value loss", f"diverging: {loss:.3g} lately, from {first:.3g} at first{limit}", slower)
         else:
             yield ok("value loss", f"{loss:.3g} lately, from {first:.3g} at first")
     if (share := evidence.recent("non_finite_share")) and share > 0.01:
@@ -97,18 +93,14 @@ def _worker_checks(evidence: Evidence) -> Iterator[Check]:
     age, dropped = evidence.recent("gradient_age") or 0, evidence.recent("stale_share") or 0
     detail = f"a gradient is {age:.1f} updates old when it arrives, and {dropped:.0%} are dropped as too old"
     if age > MAX_GRADIENT_AGE or dropped > MAX_DROPPED_SHARE:
-        yield warn(
-            "gradient age", f"too stale: {detail}", "rlaunch up PROFILE --set server.rollouts_in_flight=4"
-        )
+        yield warn("gradient age", f"too stale: {detail}", "rlaunch up PROFILE --set server.rollouts_in_flight=4")
     else:
         yield ok("gradient age", detail)
     if (share := evidence.recent("cpu_share")) is not None:
         detail = f"a worker at work gets {share:.0%} of a core"
         if share < MIN_CPU_SHARE:
             fix = "htop  # see what else runs, then use other --cpus or fewer --workers"
-            yield warn(
-                "worker cpu", f"starved: {detail}. Other programs take the rest, or the game sleeps", fix
-            )
+            yield warn("worker cpu", f"starved: {detail}. Other programs take the rest, or the game sleeps", fix)
         else:
             yield ok("worker cpu", detail)
 
@@ -126,10 +118,10 @@ def learning_checks(rows: Sequence[Progress], profile: Profile, inherited: bool)
         yield from _worker_checks(evidence)
         return
     early = [row.mean_return or 0 for row in rows[: max(len(rows) // 10, 2)]]
-    detail = f"{evidence.recent_return():.2f} lately, against {fmean(early):.2f} at first, after {rows[-1].step:,} steps"
+    detail = (
+        f"{evidence.recent_return():.2f} lately, against {fmean(early):.2f} at first, after {rows[-1].step:,} steps"
+    )
     if rows[-1].step >= profile.patience_steps and (evidence.recent_return() or 0) <= max(early):
-        yield warn(
-            "return", f"flat: {detail}", "rlaunch logs RUN  # and check the script's settings and rewards"
-        )
+        yield warn("return", f"flat: {detail}", "rlaunch logs RUN  # and check the script's settings and rewards")
     else:
         yield ok("return", detail)

@@ -15,9 +15,7 @@ def state_checks(run: RunDir, status: RunStatus) -> Iterator[Check]:
     last_error_line = f": {status.error.splitlines()[-1]}" if status.error else ""
     detail = f"{status.state}: {status.reason}{last_error_line}" if status.reason else status.state
     if status.state == "failed":
-        yield fail(
-            "run", detail, "rlaunch resume RUN  # once the cause is fixed; `rlaunch logs RUN` has more"
-        )
+        yield fail("run", detail, "rlaunch resume RUN  # once the cause is fixed; `rlaunch logs RUN` has more")
     elif status.state == "stalled":
         yield fail("run", "stalled: its steps have stopped advancing", "rlaunch logs RUN --lines 40")
     else:
@@ -39,22 +37,14 @@ def _process_check(run: RunDir, process: ProcessStatus) -> Check:
         program = psutil.Process(process.pid)
         mask, command = program.environ().get(gpus.MASK), program.cmdline() or [program.exe()]
     except psutil.Error:
-        return (
-            warn(name, f"{process.state}: it {process.cause}", logs)
-            if process.cause
-            else ok(name, process.state)
-        )
-    detail = (
-        f"pid {process.pid} runs {command[0]} with {gpus.MASK} {'unset' if mask is None else f'= {mask!r}'}"
-    )
+        return warn(name, f"{process.state}: it {process.cause}", logs) if process.cause else ok(name, process.state)
+    detail = f"pid {process.pid} runs {command[0]} with {gpus.MASK} {'unset' if mask is None else f'= {mask!r}'}"
     detail += f", on {process.device}" if process.device else ""
     if mask != spec.env.get(gpus.MASK):
         detail += f", though it was started with {spec.env.get(gpus.MASK)!r}"
         return warn(name, detail, f"grep -rn {gpus.MASK} {shlex.quote(spec.cwd)}  # a wrapper changes it")
     if process.restarts and process.cause:
-        return warn(
-            name, f"{detail}; restarted {process.restarts} time(s), last when it {process.cause}", logs
-        )
+        return warn(name, f"{detail}; restarted {process.restarts} time(s), last when it {process.cause}", logs)
     return ok(name, detail)
 
 

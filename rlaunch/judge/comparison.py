@@ -110,14 +110,10 @@ def compare(runs: Sequence[RunDir], threshold: float | None = None) -> Compariso
         threshold = min(targets) if targets else _default_threshold(curves)
     differences = differing([flatten(public_settings(profile)) for profile in profiles])
     results, members = [], defaultdict(list)
-    for index, (run, profile, curve, settings) in enumerate(
-        zip(runs, profiles, curves, differences, strict=True)
-    ):
+    for index, (run, profile, curve, settings) in enumerate(zip(runs, profiles, curves, differences, strict=True)):
         # One lucky early episode does not count as reaching the threshold.
         steady = (row for row in curve if row.episodes >= profile.return_window or not profile.built_in)
-        hit = next(
-            (row for row in steady if threshold is not None and (row.mean_return or 0) >= threshold), None
-        )
+        hit = next((row for row in steady if threshold is not None and (row.mean_return or 0) >= threshold), None)
         status = read_status(run)
         results.append(
             RunResult(

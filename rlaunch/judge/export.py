@@ -50,9 +50,7 @@ def write_plot(comparison: Comparison, path: Path) -> None:
             lines += axes.plot(steps, means)
         axes.set_ylim(axes.get_ylim())  # the band of two or three seeds would flatten the curves
         for group, line in zip(drawn, lines, strict=True):
-            steps, low, high = zip(
-                *((step, mean - half, mean + half) for step, mean, half in group.curve), strict=True
-            )
+            steps, low, high = zip(*((step, mean - half, mean + half) for step, mean, half in group.curve), strict=True)
             axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)

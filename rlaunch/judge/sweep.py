@@ -130,13 +130,9 @@ def open_sweep(sweep: Sweep, name: str | None, create: bool) -> SweepDir:
     if name is not None:
         home.check_name(name)
         home.check_name(f"{name}-{len(sweep.jobs)}")
-    start.up(
-        start.Request(sweep.jobs[0], sweep.profile), dry_run=True
-    )  # refuses a bad --python or --gpus now
+    start.up(start.Request(sweep.jobs[0], sweep.profile), dry_run=True)  # refuses a bad --python or --gpus now
     base = f"{home.tidy_name(sweep.profile)}-sweep"
-    for candidate in (
-        [name] if name else (f"{base}{number if number > 1 else ''}" for number in itertools.count(1))
-    ):
+    for candidate in [name] if name else (f"{base}{number if number > 1 else ''}" for number in itertools.count(1)):
         folder = SweepDir(candidate)
         if folder.record.read() == sweep:
             return folder

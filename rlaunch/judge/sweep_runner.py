@@ -69,9 +69,7 @@ class Queue:
         job = replace(job, gpus=mask, threads=job.threads or 1)
         command = ["rlaunch", "sweep", self._folder.name]
         return start.up(
-            start.Request(
-                job, self._sweep.profile, self._folder.run_name(index), mode, log_dir, None, command
-            )
+            start.Request(job, self._sweep.profile, self._folder.run_name(index), mode, log_dir, None, command)
         ).run
 
     def _start_next(self) -> bool:
@@ -84,9 +82,7 @@ class Queue:
             fits = len(self._leases) < self._runner.parallel
         else:
             busy = sum(lease.cores for lease in self._leases)
-            fits = busy + cores <= usable_core_count(parse_cores(job.cpus)) and set(in_use).isdisjoint(
-                devices
-            )
+            fits = busy + cores <= usable_core_count(parse_cores(job.cpus)) and set(in_use).isdisjoint(devices)
         if self._leases and not fits:
             return False
         index = self._waiting.popleft()

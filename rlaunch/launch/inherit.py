@@ -16,9 +16,7 @@ def check_source(source: RunDir, profile: Profile) -> None:
     """What can be refused without torch. The server compares the shapes."""
     name, theirs = source.path.name, stored_profile(source)
     if not profile.built_in or not theirs.built_in:
-        raise UserError(
-            "--from works between runs of built-in agents. Your own scripts load their own files."
-        )
+        raise UserError("--from works between runs of built-in agents. Your own scripts load their own files.")
     if theirs.agent.name != profile.agent.name:
         raise UserError(
             f"--from: {name} trained the agent '{theirs.agent.name}', and this profile trains "
@@ -50,8 +48,6 @@ def resume_point(run: RunDir, before: Profile, profile: Profile, notices: list[s
     step = checkpoints.newest_sound(run, notices.append) or 0
     same_goal = (profile.steps, profile.target_return) == (before.steps, before.target_return)
     if step >= (profile.steps or float("inf")) or (is_done(run) and same_goal and step >= latest.step):
-        raise UserError(
-            f"{name} is already at step {step:,}. Extend it: `rlaunch resume {name} --steps {2 * step}`."
-        )
+        raise UserError(f"{name} is already at step {step:,}. Extend it: `rlaunch resume {name} --steps {2 * step}`.")
     notices.append(f"Resuming from step {step:,}; {max(latest.step - step, 0):,} steps were lost.")
     return replace(latest, step=step, steps_per_second=0)

@@ -33,7 +33,7 @@ class Keeper:
         before = run.keeper.read()
         self.record = KeeperRecord(Identity.own(), working=bool(before and before.working))
         self.started: dict[str, Identity] = {}
-        self._backend = backend_for(run, self.manifest)
+        self.backend = backend_for(run, self.manifest)
         self._pulses: dict[str, Stillness] = defaultdict(Stillness)
         self._false_starts: dict[str, int] = defaultdict(int)
         self._steps = Stillness()
@@ -63,9 +63,7 @@ class Keeper:
         finished = {name for name, record in records.items() if record and record.state == "finished"}
         deciding = [member.name for member in needed if member.main] or [member.name for member in needed]
         if finished.issuperset(deciding):
-            self.run.end(
-                "finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished"
-            )
+            self.run.end("finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished")
         # A built-in process that dies before training has begun will only die again.
         first_death_counts = self.manifest.built_in and not self.record.working
         for member in needed:
@@ -108,12 +106,12 @@ class Keeper:
             self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
         self._judge_end(records)
         missing = [name for name, record in records.items() if self._needs_supervisor(name, record)]
-        if self._backend.was_closed():
+        if self.backend.was_closed():
             self.run.end("stopped", "its tmux session was closed")
         if self.run.outcome.path.exists():
             return
         if missing:
-            self.started |= self._backend.start(missing)
+            self.started |= self.backend.start(missing)
         working = self.record.working or self._is_working(records)
         if working != self.record.working or time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + 1
@@ -143,6 +141,7 @@ def main() -> None:
             run.end_on_full_disk()
         run.end("failed", f"rlaunch could not keep it running: {error}", traceback.format_exc())
     shut_down(run, keeper.manifest.id, keeper.started.values())
+    keeper.backend.close()
     while keeper.follow_script():
         pass
 

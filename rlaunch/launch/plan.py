@@ -98,9 +98,7 @@ class Planner:
             if count > 1:
                 raise UserError(f"Two processes would be named '{name}'. Rename one under `processes`.")
         if self.workers > self.core_count:
-            self.notices.append(
-                f"{self.workers} workers share {self.core_count} cores, so they will take turns."
-            )
+            self.notices.append(f"{self.workers} workers share {self.core_count} core(s), so they will take turns.")
         return processes
 
     @cached_property
@@ -128,9 +126,7 @@ class Planner:
     ) -> Process:
         env = activated(self.python, self.base if environ is None else environ)
         for variable in THREAD_VARIABLES:
-            env[variable] = str(
-                self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", threads))
-            )
+            env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", threads)))
         if devices is not None:
             if devices and gpus.MASK not in self.base:
                 env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number them as nvidia-smi does
@@ -142,9 +138,7 @@ class Planner:
         folder = os.path.expanduser(cwd or placeholders.fill(self.profile.cwd or ".", self.values))
         folder = os.path.normpath(os.path.join(self.manifest.cwd, folder))
         if not os.path.isdir(folder) and not folder.startswith(str(self.run.path)) and not rules.get("after"):
-            raise UserError(
-                f"{name} would start in {folder}, which is not a folder. Make it, or correct `cwd`."
-            )
+            raise UserError(f"{name} would start in {folder}, which is not a folder. Make it, or correct `cwd`.")
         if "PWD" in env and folder != self.manifest.cwd:
             env["PWD"] = folder
         if self.profile.pdb and argv[0] == self.python and not rules.get("optional"):
@@ -199,11 +193,7 @@ class Planner:
         return self._process(
             name,
             argv,
-            devices=None
-            if own_mask
-            else self.pool
-            if settings.gpus is None
-            else self._take_gpus(settings.gpus),
+            devices=None if own_mask else self.pool if settings.gpus is None else self._take_gpus(settings.gpus),
             threads=threads,
             environ=environ,
             cwd=placeholders.fill(settings.cwd or self.profile.cwd or ".", values),
@@ -218,9 +208,7 @@ class Planner:
     def _scripts(self) -> Iterator[Process]:
         total = sum(len(self._instances(name)) for name in self.profile.processes)
         if total > MAX_PROCESSES:
-            raise UserError(
-                f"This profile makes {total} processes, and the limit is {MAX_PROCESSES}. Use fewer."
-            )
+            raise UserError(f"This profile makes {total} processes, and the limit is {MAX_PROCESSES}. Use fewer.")
         for name, settings in self.profile.processes.items():
             for index, instance in enumerate(self._instances(name)):
                 yield self._script(instance, index, settings, threads=max(1, self.core_count // total))
@@ -238,15 +226,11 @@ class Planner:
             after = ["ps"] if profile.built_in else []
             ready = Readiness(port=port, timeout=120)
             yield self._process("tb", argv, after=after, ready=ready, restart="on-failure", **rules)
-        wants_htop = (
-            profile.built_in if profile.htop is None else profile.htop
-        ) and "htop" not in profile.processes
+        wants_htop = (profile.built_in if profile.htop is None else profile.htop) and "htop" not in profile.processes
         htop = shutil.which("htop", path=self.caller.get("PATH"))
         if self.mode != "tmux":
             if profile.visualise:
-                self.notices.append(
-                    f"--visualise needs tmux. Use `rlaunch watch {self.manifest.name}` instead."
-                )
+                self.notices.append(f"--visualise needs tmux. Use `rlaunch watch {self.manifest.name}` instead.")
             return
         if wants_htop and htop:
             yield self._process("htop", [htop, "--delay=30"], full_screen=True, **rules)

@@ -12,11 +12,7 @@ from rlaunch.runs.status import is_live
 
 
 def size_on_disk(run: RunDir) -> int:
-    return sum(
-        os.lstat(os.path.join(folder, name)).st_size
-        for folder, _, names in os.walk(run.path)
-        for name in names
-    )
+    return sum(os.lstat(os.path.join(folder, name)).st_size for folder, _, names in os.walk(run.path) for name in names)
 
 
 def remove_run(run: RunDir) -> None:

@@ -4,6 +4,7 @@ import math
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -39,6 +40,7 @@ class ScriptProgress:
     def __init__(self, run: RunDir, tag: str) -> None:
         self._run, self._tag = run, tag
         self._offsets: dict[str, int] = defaultdict(int, run.event_offsets.read() or {})
+        self._sources: set[Path] = set()
         self._latest = run.progress.read() or Progress()
         launch = run.manifest().launches[-1]
         self._origin = launch.time - launch.first_seconds
@@ -62,20 +64,25 @@ class ScriptProgress:
 
     def update(self) -> bool:
         """Take in new events. Whether there were any."""
-        events: list[Event] = []
+        events: list[tuple[Event, Path]] = []
         for path in self._run.path.rglob("*tfevents*"):
-            try:
-                events.extend(self._new_events(path))
-            except OSError:
-                continue
-        rows, scalars = [], dict(self._latest.scalars)
-        for event in sorted(events, key=lambda event: event.wall_time):
+            with suppress(OSError):
+                events.extend((event, path) for event in self._new_events(path))
+        rows: list[Progress] = []
+        scalars = dict(self._latest.scalars)
+        for event, path in sorted(events, key=lambda pair: pair[0].wall_time):
             for value in event.summary.value:
                 number = _scalar(value)
-                if number is not None and math.isfinite(number):
-                    scalars[value.tag] = number
-                    if value.tag == self._tag:
-                        rows.append(self._advance(event, number))
+                if number is None or not math.isfinite(number):
+                    continue
+                scalars[value.tag] = number
+                if value.tag != self._tag:
+                    continue
+                if path not in self._sources and event.step <= self._recent[-1].step:
+                    rows = self._rewind(rows, event.step)
+                self._sources.add(path)
+                if event.step >= self._recent[-1].step:  # of several writers, the one ahead leads
+                    rows.append(self._advance(event, number))
         if events:
             metrics.append(self._run, rows)
             self._run.event_offsets.write(self._offsets)
@@ -83,6 +90,12 @@ class ScriptProgress:
             self._latest = replace(self._recent[-1], scalars=scalars)
             self._run.progress.write(self._latest)
         return bool(events)
+
+    def _rewind(self, rows: list[Progress], step: int) -> list[Progress]:
+        """A new file that begins at an earlier step is a restarted script. The curve must not fold back."""
+        metrics.rewind(self._run, step - 1)
+        self._recent = deque([replace(self._recent[-1], step=step)], maxlen=self._recent.maxlen)
+        return [row for row in rows if row.step < step]
 
     def _advance(self, event: Event, mean_return: float) -> Progress:
         oldest, seconds = self._recent[0], max(event.wall_time - self._origin, 0)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from rlaunch.basics import RunError
 from rlaunch.launch import tree
 from rlaunch.runs.identity import Identity
+from rlaunch.runs.records import TmuxRecord
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
@@ -19,6 +20,15 @@ def _longest_stop(run: RunDir) -> float:
     return max((spec.stop_timeout for spec in specs if spec), default=10)
 
 
+def close_tmux(tmux: TmuxRecord) -> None:
+    if tmux.server.is_alive():
+        panes = tree.children_of(tmux.server)
+        tree.terminate([tmux.server], 2)
+        tree.wait_until_gone(panes, 2)
+    with suppress(OSError):
+        os.unlink(tmux.socket)
+
+
 def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[Identity]:
     """Stop the supervisors, then whatever they left, then tmux. Returns what could not be killed."""
     grace, tmux, records = _longest_stop(run), run.tmux.read(), run.records().values()
@@ -26,13 +36,8 @@ def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[I
     programs = [record.program for record in records]
     survivors = tree.sweep(lambda: tree.find_programs(run_id, known=programs), grace)
     run.forget_secrets()
-    if tmux and tmux.server.is_alive():
-        panes = tree.children_of(tmux.server)
-        tree.terminate([tmux.server], 2)
-        tree.wait_until_gone(panes, 2)
     if tmux:
-        with suppress(OSError):
-            os.unlink(tmux.socket)
+        close_tmux(tmux)
     return survivors
 
 
@@ -47,6 +52,4 @@ def stop_run(run: RunDir, reason: str) -> None:
         tree.terminate([keeper.identity], 2 * (_longest_stop(run) + MARGIN_SECONDS))
     if survivors := shut_down(run, manifest.id):
         pids = ",".join(str(survivor.pid) for survivor in survivors)
-        raise RunError(
-            f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`."
-        )
+        raise RunError(f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`.")

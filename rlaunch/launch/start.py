@@ -91,9 +91,7 @@ def _launch_record(profile: Profile, command: list[str], cwd: str, since: Progre
     )
 
 
-def _plan(
-    run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]
-) -> Planned:
+def _plan(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
     processes = plan.Planner(profile, run, manifest, caller, notices).plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
     manifest = replace(
@@ -131,9 +129,7 @@ def _hand_over(planned: Planned, ports: Ports) -> None:
 @contextmanager
 def exclusively(run: RunDir) -> Iterator[None]:
     if not (lock := try_lock(run.launch_lock)):
-        raise RunError(
-            f"Another rlaunch command is changing {run.path.name} right now. Try again in a moment."
-        )
+        raise RunError(f"Another rlaunch command is changing {run.path.name} right now. Try again in a moment.")
     with lock:
         yield
 
@@ -183,11 +179,7 @@ def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Pla
             raise UserError(f"{manifest.name} is still going. See it with `rlaunch attach {manifest.name}`.")
         before = stored_profile(run, with_environ=True)
         profile = plan.resolve(amend(before, changes), caller)
-        if (
-            profile.steps != before.steps
-            and profile.target_return == before.target_return
-            and inherit.is_done(run)
-        ):
+        if profile.steps != before.steps and profile.target_return == before.target_return and inherit.is_done(run):
             profile = replace(profile, target_return=None)  # or it would finish again at once
         shut_down(run, manifest.id)  # whatever a crash left
         since = inherit.resume_point(run, before, profile, notices)
@@ -215,9 +207,7 @@ def scale(run: RunDir, workers: int) -> Planned:
     with exclusively(run):
         manifest, caller = run.manifest(), run.caller_environ.read()
         if caller is None or not is_live(run):
-            raise UserError(
-                f"{manifest.name} has ended. Use `rlaunch resume {manifest.name} --workers {workers}`."
-            )
+            raise UserError(f"{manifest.name} has ended. Use `rlaunch resume {manifest.name} --workers {workers}`.")
         profile = replace(stored_profile(run, with_environ=True), workers=workers)
         if not profile.built_in and all(p.count != "{workers}" for p in profile.processes.values()):
             raise UserError('No process of this run has `count: "{workers}"`, so there is nothing to scale.')

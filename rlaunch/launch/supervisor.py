@@ -29,9 +29,7 @@ LEFTOVER_GRACE_SECONDS = 2.0
 STALL_PATIENCE = 1.5
 # Being killed from outside says less about a program than a crash does.
 KILL_STRIKE = 0.25
-_KILL_CODES = {
-    code for s in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT) for code in (-s, 128 + s)
-}
+_KILL_CODES = {code for s in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT) for code in (-s, 128 + s)}
 
 
 class Ending(NamedTuple):

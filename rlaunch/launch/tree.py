@@ -60,9 +60,7 @@ def wait_until_gone(
     return identities
 
 
-def terminate(
-    identities: list[Identity], grace: float, pause: Callable[[float], object] = time.sleep
-) -> None:
+def terminate(identities: list[Identity], grace: float, pause: Callable[[float], object] = time.sleep) -> None:
     for identity in identities:
         identity.signal(signal.SIGTERM, signal.SIGCONT)
     stubborn = wait_until_gone(identities, grace, pause)

@@ -50,7 +50,5 @@ def parse_cores(value: str | tuple[str, ...] | None) -> list[int] | None:
             raise UserError(f"--cpus: '{item}' is not a core or a range. Write it like 0-5 or 0,2,4.")
         chosen.update(cores)
     if missing := chosen.difference(allowed):
-        raise UserError(
-            f"--cpus: core {min(missing)} is not available. Choose from {','.join(map(str, allowed))}."
-        )
+        raise UserError(f"--cpus: core {min(missing)} is not available. Choose from {','.join(map(str, allowed))}.")
     return sorted(chosen)

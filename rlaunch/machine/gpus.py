@@ -47,15 +47,12 @@ def select_gpus(value: str | tuple[str, ...], environ: Mapping[str, str]) -> lis
             raise UserError(f"--gpus: '{item}' is not a GPU's number or UUID. Write it like 0,1.")
         if item.isdecimal() and int(item) < len(visible):
             chosen.append(visible[int(item)])
-        elif (item in visible and not item.isdecimal()) or (
-            MASK not in environ and not (visible and item.isdecimal())
-        ):
+        elif (item in visible and not item.isdecimal()) or (MASK not in environ and not (visible and item.isdecimal())):
             chosen.append(item)  # with no mask and no nvidia-smi, there is nothing to check against
         else:
             source = f"{MASK}='{environ[MASK]}'" if MASK in environ else "nvidia-smi"
             fix = f"Choose from 0 to {len(visible) - 1}" if visible else f"Leave out --gpus, or unset {MASK}"
             raise UserError(
-                f"--gpus: there is no GPU {item}. Numbers count within the {len(visible)} "
-                f"that {source} shows. {fix}."
+                f"--gpus: there is no GPU {item}. Numbers count within the {len(visible)} that {source} shows. {fix}."
             )
     return list(dict.fromkeys(chosen))

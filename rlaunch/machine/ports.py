@@ -69,9 +69,7 @@ def holder(port: int) -> str:
 
 
 class Ports:
-    def __init__(
-        self, fixed: dict[str, int], previous: dict[str, int] | None = None, insist: bool = True
-    ) -> None:
+    def __init__(self, fixed: dict[str, int], previous: dict[str, int] | None = None, insist: bool = True) -> None:
         """Without `insist`, as in a dry run, a fixed port is planned even while it is taken."""
         self._insist = insist
         self.chosen: dict[str, int] = {}

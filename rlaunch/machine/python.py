@@ -22,9 +22,7 @@ class NoInterpreterError(UserError):
 def _active_python(environ: Mapping[str, str]) -> str | None:
     """Where a venv and a conda environment are both active, the one that leads PATH was activated last."""
     search_path = environ.get("PATH", "").split(os.pathsep)
-    folders = [
-        os.path.join(environ[name], "bin") for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if environ.get(name)
-    ]
+    folders = [os.path.join(environ[name], "bin") for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if environ.get(name)]
     folders.sort(key=lambda folder: search_path.index(folder) if folder in search_path else len(search_path))
     return shutil.which("python", path=os.pathsep.join(folders)) if folders else None
 
@@ -67,7 +65,9 @@ def module_argv(python: str, module: str, *arguments: str) -> list[str]:
 
 def installed_packages(python: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Versions by name, from folder names: importlib.metadata takes ten times as long."""
-    script = "import sys; p = sys.path[1:]; sys.path[:] = p; import json; print(json.dumps([sys.version.split()[0], p]))"  # noqa: E501
+    script = (
+        "import sys; p = sys.path[1:]; sys.path[:] = p; import json; print(json.dumps([sys.version.split()[0], p]))"  # noqa: E501
+    )
     try:
         answer = subprocess.run(
             [python, "-c", script], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=60

@@ -19,9 +19,7 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._writer = RecordWriter(
-            (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb")
-        )
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb"))
         self._write(Event(file_version="brain.Event:2"))
 
     def _write(self, event: Event) -> None:

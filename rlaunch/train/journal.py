@@ -126,11 +126,7 @@ class Journal:
     def save(self, optimizer: dict[str, Any]) -> None:
         run, tally, score = self._run, self.tally, self.mean_return
         paths = [run.checkpoint(tally.step)]
-        if (
-            self._window_is_full
-            and score is not None
-            and (tally.best_return is None or score > tally.best_return)
-        ):
+        if self._window_is_full and score is not None and (tally.best_return is None or score > tally.best_return):
             tally.best_return = score
             paths.insert(0, run.best_checkpoint)
         weights = {name: tensor.clone() for name, tensor in self._agent.state_dict().items()}

@@ -26,9 +26,7 @@ class Player:
 
     def choose(self) -> list[int]:
         """Call this with gradients off."""
-        logits, self.state = self.agent.act(
-            self.tensor(self.env.observations), self.tensor(self.starts), self.state
-        )
+        logits, self.state = self.agent.act(self.tensor(self.env.observations), self.tensor(self.starts), self.state)
         scores = logits.cpu().numpy()
         # Gumbel-max sampling: cheaper than softmax and multinomial, and NaN logits do not raise.
         noise = 0 if self._random is None else self._random.gumbel(size=scores.shape)

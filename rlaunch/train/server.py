@@ -88,9 +88,7 @@ class Server:
             self.optimizer.step(clipped, learning_rate_at(tally.step, settings))
             tally.updates += 1
         health = {"gradient_age": age, "stale_share": is_stale, "non_finite_share": not math.isfinite(norm)}
-        self.journal.count(
-            request.steps, request.episodes, request.scalars | health | {"grad_global_norm": norm}
-        )
+        self.journal.count(request.steps, request.episodes, request.scalars | health | {"grad_global_norm": norm})
 
     def _reject_non_finite(self, worker: int) -> None:
         self._bad_in_a_row += 1
@@ -113,9 +111,7 @@ class Server:
         tally = self.journal.tally
         for worker in self.turns.grant(time.monotonic()):
             address, serial = self._askers[worker]
-            self.end.send(
-                address, Reply(serial, self._incarnation, tally.updates, tally.step), self.weights.values
-            )
+            self.end.send(address, Reply(serial, self._incarnation, tally.updates, tally.step), self.weights.values)
 
     def save(self) -> None:
         if not self.weights.values.isfinite().all():

@@ -38,9 +38,7 @@ def _tell(message: str) -> None:
 def locate_checkpoint(run: RunDir, choice: str) -> Path:
     if choice.lower() not in ("best", "latest"):
         if not os.path.isfile(path := Path(choice).expanduser()):
-            raise UserError(
-                f"--checkpoint: there is no file {choice}. Give best, latest or a checkpoint's path."
-            )
+            raise UserError(f"--checkpoint: there is no file {choice}. Give best, latest or a checkpoint's path.")
         return path
     if choice.lower() == "best":
         if run.best_checkpoint.exists():

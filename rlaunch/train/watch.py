@@ -43,9 +43,7 @@ def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
             with torch.inference_mode():
                 step = player.step(player.choose())
             score, over = score + float(step.rewards[0]), bool(step.episodes)
-            caption = (
-                f"{run.path.name} at step {trained.saved.tally.step:,}  episode {number + 1}  score {score:g}"
-            )
+            caption = f"{run.path.name} at step {trained.saved.tally.step:,}  episode {number + 1}  score {score:g}"
             yield Moment(picture, caption, over)
         player.env.close()
 
@@ -94,11 +92,7 @@ def record(played: Iterator[Moment], path: Path, fps: float) -> None:
     if path.suffix.lower() == ".gif":
         rest = itertools.islice(pictures, MAX_GIF_FRAMES - 1)
         first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-        cut = (
-            f" Its first {MAX_GIF_FRAMES} frames, that is: an MP4 has no limit."
-            if next(pictures, None)
-            else ""
-        )
+        cut = f" Its first {MAX_GIF_FRAMES} frames, that is: an MP4 has no limit." if next(pictures, None) else ""
         print(f"Wrote {path}.{cut}")
         return
     import imageio_ffmpeg

@@ -32,9 +32,7 @@ def choose_device(profile: Profile) -> str:
     if torch.cuda.is_available():
         return "cuda"
     if profile.device == "cuda":
-        raise RunError(
-            "The profile says `device: cuda`, but torch can use no GPU. `rlaunch doctor` says why."
-        )
+        raise RunError("The profile says `device: cuda`, but torch can use no GPU. `rlaunch doctor` says why.")
     print("torch cannot use the assigned GPU, so this worker trains on the CPU.")
     return "cpu"
 

@@ -19,6 +19,9 @@ class Backend(Protocol):
     def was_closed(self) -> bool:
         """Whether the place where supervisors run has gone."""
 
+    def close(self) -> None:
+        """Remove that place, even if the run's directory no longer says where it is."""
+
 
 def supervisor_argv(name: str) -> list[str]:
     return own_module_argv("rlaunch.launch.supervisor", name)

@@ -9,9 +9,11 @@ from rlaunch.runs.identity import Identity
 class DetachedBackend:
     def start(self, names: list[str]) -> dict[str, Identity]:
         return {
-            name: Identity.of(subprocess.Popen(supervisor_argv(name), start_new_session=True).pid)
-            for name in names
+            name: Identity.of(subprocess.Popen(supervisor_argv(name), start_new_session=True).pid) for name in names
         }
 
     def was_closed(self) -> bool:
         return False
+
+    def close(self) -> None:
+        pass

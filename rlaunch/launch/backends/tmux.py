@@ -14,6 +14,7 @@ from libtmux.exc import LibTmuxException
 from rlaunch.basics import RunError
 from rlaunch.launch.backends import BackendError, supervisor_argv
 from rlaunch.launch.keeper_start import own_module_argv
+from rlaunch.launch.shutdown import close_tmux
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest, TmuxRecord
 from rlaunch.runs.rundir import RunDir
@@ -85,13 +86,15 @@ class TmuxBackend:
         commands = []
         for name in names:
             place = ["-k", "-t", windows[name]] if name in windows else ["-t", "$0:"]
-            commands.append(
-                ["new-window", "-d", *place, "-n", name, "-P", "-F", "#{pane_pid}", *supervisor_argv(name)]
-            )
+            commands.append(["new-window", "-d", *place, "-n", name, "-P", "-F", "#{pane_pid}", *supervisor_argv(name)])
         return {name: Identity.of(int(pid)) for name, pid in zip(names, _call(server, commands), strict=True)}
 
     def was_closed(self) -> bool:
         return self._record is not None and not self._record.server.is_alive()
+
+    def close(self) -> None:
+        if self._record:
+            close_tmux(self._record)
 
 
 def close_windows(record: TmuxRecord, names: list[str]) -> None:
@@ -105,12 +108,8 @@ def _users_keys() -> str:
     """Only the keys from the user's configuration: its plugins might restore or overwrite saved sessions."""
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     files = [path for path in (Path.home() / ".tmux.conf", folder / "tmux/tmux.conf") if path.is_file()]
-    lines = (
-        line for path in files for line in path.read_text(errors="replace").replace("\\\n", "").splitlines()
-    )
-    return "".join(
-        f"{line}\n" for line in lines if _KEY_SETTING.match(line) and not line.rstrip().endswith("{")
-    )
+    lines = (line for path in files for line in path.read_text(errors="replace").replace("\\\n", "").splitlines())
+    return "".join(f"{line}\n" for line in lines if _KEY_SETTING.match(line) and not line.rstrip().endswith("{"))
 
 
 def prepare_attach(run: RunDir, record: TmuxRecord, process: str | None) -> list[str]:

@@ -1,0 +1,13 @@
+version: 1
+description: FeUdal networks on Pong, tuned for a small machine. Change -e for any Atari game.
+extend: pong-a3c
+agent:
+  name: feudal
+  feudal:
+    goal_size: 16
+    embedding: 8
+    horizon: 10
+    manager_gamma: 0.98
+    manager_weight: 0.3
+    intrinsic_gamma: 0.9
+    intrinsic_weight: 0.05

@@ -1,0 +1,56 @@
+import os
+import shutil
+import tempfile
+
+import psutil
+import pytest
+from harness import Cli, Pane
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def _checked_cli(folder):
+    """Its runs and tmux sockets are private, and a process that outlives the test fails it."""
+    sockets = tempfile.mkdtemp(prefix="rl-")  # short, since a socket's path is limited
+    cli = Cli(folder, sockets)
+    yield cli
+    cli.run("down", "--all", code=None)
+    left = cli.leftovers()
+    described = [" ".join(process.info["cmdline"]) for process in left]
+    for process in left:
+        process.kill()
+    psutil.wait_procs(left, 5)
+    shutil.rmtree(sockets)
+    assert described == []
+
+
+@pytest.fixture
+def cli(tmp_path):
+    yield from _checked_cli(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_cli(tmp_path_factory):
+    yield from _checked_cli(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def pane():
+    """Opens commands in a real terminal: a pane of a tmux server of the test's own."""
+    panes = []
+
+    def open_pane(cli, *argv, **options):
+        panes.append(Pane(cli, argv, **options))
+        return panes[-1]
+
+    yield open_pane
+    for opened in panes:
+        opened.close()
+
+
+@pytest.fixture(params=["tmux", "nohup", "child"])
+def mode(request):
+    return request.param
