@@ -36,7 +36,7 @@ class Normaliser(nn.Module):
         """Images lose their static background; vectors get about unit variance in each feature."""
         samples = samples.float()
         if self._is_image:
-            self.scale.fill_(1 / 32)
+            self.scale.fill_(1 / 16)
         else:
             deviation = samples.std(0)
             self.scale.copy_(torch.where(deviation > 1e-6, 1 / deviation, 1.0))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
+from PIL import Image
 
 from rlaunch.envs.base import Array
 from rlaunch.envs.images import shrink
@@ -51,13 +52,16 @@ class AtariGame:
         self._ale.setInt("frame_skip", rules.skips[0] if fixed_skip else 1)
         self._ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
         self._ale.setFloat("repeat_action_probability", rules.sticky)
-        self._ale.loadROM(roms.get_rom_path(rules.rom))
+        rom = roms.get_rom_path(rules.rom)
+        assert rom
+        self._ale.loadROM(rom)
         self._buttons = [button.value for button in self._ale.getMinimalActionSet()]
         self.actions = len(self._buttons)
         self._repeats = None if fixed_skip else rules.skips
         self._random = random.Random(seed)
         self._screen = np.empty(self._ale.getScreenDims(), np.uint8)
-        self._playfield = self._screen[slice(*settings.atari_rows)]
+        rows = self._screen[slice(*settings.atari_rows)]
+        self._playfield = Image.frombuffer("L", rows.shape[::-1], rows, "raw", "L", 0, 1)  # shares its memory
         self._size = settings.size
 
     def _frame(self) -> Array:
@@ -74,7 +78,7 @@ class AtariGame:
             reward = ale.act(button)
         else:
             reward = sum(ale.act(button) for _ in range(self._random.choice(self._repeats)))
-        return self._frame(), reward, ale.game_over(False), ale.game_truncated()
+        return self._frame(), reward, ale.game_over(with_truncation=False), ale.game_truncated()
 
     def render(self) -> Array:
         return self._ale.getScreenRGB()

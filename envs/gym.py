@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from PIL import Image
 
 from rlaunch.basics import UserError, import_object, suggest
 from rlaunch.envs import atari, tasks
@@ -66,7 +67,7 @@ class GymGame:
     def _frame(self, observation: Any) -> Array:
         self._latest = observation
         if self._is_image:
-            return shrink(self._picture(), self._size)
+            return shrink(Image.fromarray(self._picture()), self._size)
         return np.asarray(spaces.flatten(self._space, observation), np.float32)
 
     def reset(self) -> Array:

@@ -6,9 +6,8 @@ from PIL import Image
 from rlaunch.envs.base import Array
 
 
-def shrink(frame: Array, size: tuple[int, int]) -> Array:
+def shrink(image: Image.Image, size: tuple[int, int]) -> Array:
     """A grey or colour frame as `[height, width, 1]` grey, each pixel the mean of the area that it covers."""
-    image = Image.fromarray(frame)
     if image.mode != "L":
         image = image.convert("L")
     height, width = size

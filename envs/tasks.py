@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rlaunch.envs.base import Array
 
 
-class DelayedWalk(gymnasium.Env[Array, int]):
+class DelayedWalk(gymnasium.Env[Array, Any]):
     """Walk a line to the side that a cue names; the only reward comes `delay` steps after the walk.
 
     The cue shows for the first step alone. The walk lasts `walk` steps, and then actions do nothing.

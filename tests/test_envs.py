@@ -2,6 +2,7 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
+from PIL import Image
 
 from rlaunch.basics import UserError
 from rlaunch.envs.atari import Rules, parse_id
@@ -42,13 +43,13 @@ def test_pong_plays_as_gymnasiums_own_does():
         assert (step.rewards[0], step.terminated[0]) == (reward, over)
         if over:
             break
-        assert np.array_equal(step.observations[0, ..., -1:], shrink(screen[34:194], (42, 42)))
+        assert np.array_equal(step.observations[0, ..., -1:], shrink(Image.fromarray(screen[34:194]), (42, 42)))
     assert step.episodes == [(0, score, length)] and score < -15
 
 
 def test_shrinking_averages_areas():
     frame = np.array([[0, 100, 40, 40], [0, 100, 40, 40]], np.uint8)
-    assert shrink(frame, (1, 2)).tolist() == [[[50], [40]]]
+    assert shrink(Image.fromarray(frame), (1, 2)).tolist() == [[[50], [40]]]
 
 
 class Counter:

@@ -195,7 +195,7 @@ def sweep(
     else:
         path, logs = load.locate(profile), options.absolute(log_dir)
         jobs = sweeps.expand(path, changes, grid or [], seeds)
-        wanted = sweeps.Sweep(profile=path.stem, cwd=os.getcwd(), log_dir=logs and str(logs), jobs=jobs)
+        wanted = sweeps.Sweep(profile=path.stem, cwd=os.getcwd(), log_dir=str(logs) if logs else None, jobs=jobs)
     if dry_run:
         sweep_view.list_jobs(wanted, as_json)
         return

@@ -49,7 +49,8 @@ def _check_environ(environ: Environ, binder: Binder, key: Key) -> None:
 
 
 def _check_command(profile: Profile, name: str, binder: Binder) -> None:
-    process, key = profile.processes[name], ("processes", name)
+    process = profile.processes[name]
+    key: Key = ("processes", name)
     if not re.fullmatch(placeholders.NAME, name) or name.startswith("_") or name == "overview":
         binder.refuse(key, "name a process with letters, digits, '-' and '_', a letter first; not 'overview'.")
     _check_environ(process.environ, binder, (*key, "environ"))

@@ -40,7 +40,7 @@ def _check_limits(content: bytes, origin: str) -> None:
     anchors: dict[str | None, tuple[int, int, int]] = {}
     values = characters = deepest = 0
     for event in yaml.parse(_stream(content, origin), _Loader):
-        place = f"{origin}:{event.start_mark.line + 1}"
+        place = f"{origin}:{event.start_mark.line + 1 if event.start_mark else 1}"
         depth = len(open_collections)
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values, characters, deepest))

@@ -108,7 +108,7 @@ class _Builder:
 
     def add_pane(self, name: str, levels: list[dict[str, Any]]) -> None:
         """`levels` are the session, the window and the pane; the inner ones refine the outer."""
-        folder, environ, lines = None, {}, list[str]()
+        folder, environ, lines = None, dict[str, str](), list[str]()
         for level in levels:
             if start := level.get("start_directory"):
                 folder = (folder or self.path.absolute().parent) / Path(str(start)).expanduser()
@@ -121,7 +121,7 @@ class _Builder:
             if "$" in str(text):
                 self.left_out.append(f"the expansion of a $variable in the folder or environment of '{name}'.")
         own = list(self._commands(levels[-1].get("shell_command"), f"'{name}'"))
-        self.add(name, lines + own if own else [], folder and str(folder), environ)
+        self.add(name, lines + own if own else [], str(folder) if folder else None, environ)
 
     def read_tmuxp(self, session: dict[str, Any]) -> None:
         self.left_out += [f"{key}." for key in session if key not in {"windows", "session_name", *_SHARED_KEYS}]

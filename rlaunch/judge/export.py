@@ -28,7 +28,7 @@ def _cell(value: Any) -> Any:
 
 
 def write_csv(comparison: Comparison, stream: TextIO) -> None:
-    rows = [asdict(run) | {"threshold": comparison.threshold} for run in comparison.runs]
+    rows: list[dict[str, Any]] = [asdict(run) | {"threshold": comparison.threshold} for run in comparison.runs]
     for row in rows:
         row |= {f"settings.{key}": value for key, value in row.pop("settings").items()}
     csv.writer(stream, lineterminator="\n").writerows([rows[0], *(map(_cell, row.values()) for row in rows)])

@@ -17,7 +17,7 @@ from rlaunch.algos.optimizers import learning_rate_at, make_optimizer
 from rlaunch.basics import RunError
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
-from rlaunch.envs.base import Env
+from rlaunch.envs.base import Array, Env
 from rlaunch.envs.make import make_env
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.runs.files import is_disk_full
@@ -28,6 +28,7 @@ from rlaunch.train.flat import FlatWeights
 from rlaunch.train.heartbeat import Heart
 from rlaunch.train.journal import Journal
 from rlaunch.train.transport import Received, Reply, ServerEnd
+from rlaunch.train.tuning import tune_process
 from rlaunch.train.turns import Turns
 
 CALIBRATION_STEPS = 1000
@@ -37,7 +38,7 @@ MAX_BAD_GRADIENTS_IN_A_ROW = 200
 
 def calibrate(agent: Agent, env: Env, seed: int) -> None:
     """Measure the observations that random play gives."""
-    random, samples = np.random.default_rng(seed), []
+    random, samples = np.random.default_rng(seed), list[Array]()
     deadline = time.monotonic() + CALIBRATION_SECONDS
     while len(samples) < CALIBRATION_STEPS and (len(samples) < 2 or time.monotonic() < deadline):
         samples.append(env.step([int(random.integers(env.spaces.actions))]).observations[0].copy())
@@ -124,6 +125,7 @@ def _serve(run: RunDir) -> int:
     journal, heart, signals = server.journal, Heart(run, "ps", "cpu"), list[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _frame: signals.append(received))
+    tune_process()
     if not run.saved_steps():
         server.save()
     while not signals and not journal.goal_reached():

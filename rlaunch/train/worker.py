@@ -1,6 +1,5 @@
 """A worker: pulls weights, plays a rollout in a batch of environments, and pushes its gradient."""
 
-import gc
 import os
 import time
 from pathlib import Path
@@ -21,6 +20,7 @@ from rlaunch.train.flat import FlatWeights
 from rlaunch.train.heartbeat import Heart
 from rlaunch.train.player import Player, derive_seeds
 from rlaunch.train.transport import Reply, Request, WorkerEnd
+from rlaunch.train.tuning import tune_process
 
 ASK_AGAIN_SECONDS = 1.0
 
@@ -103,7 +103,7 @@ class Worker:
 
     def work(self) -> None:
         reply = self.exchange(Request(self._index, 0), None)
-        gc.freeze()
+        tune_process()
         while True:
             began, cpu_began = time.perf_counter(), time.process_time()
             rollout, episodes = self.play(reply.step)

@@ -1,0 +1,102 @@
+"""What the benchmarks share: a private home, the `rlaunch` command, and a meter for CPU time."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from rlaunch.runs import home
+from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.runs.rundir import RunDir
+
+RLAUNCH = str(Path(sys.executable).with_name("rlaunch"))
+
+
+@contextmanager
+def private_home(keep: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="rlaunch-benchmark-") as scratch:
+        os.environ["RLAUNCH_HOME"] = str(keep or scratch)
+        try:
+            yield Path(scratch)
+        finally:
+            rlaunch("down", "--all")
+
+
+def rlaunch(*arguments: object) -> str:
+    done = subprocess.run([RLAUNCH, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"rlaunch {arguments} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def up(*arguments: object) -> RunDir:
+    return home.find_run(json.loads(rlaunch("up", *arguments, "--json"))["name"])
+
+
+def timed(action: Callable[..., object], *arguments: Any, **options: Any) -> float:
+    began = time.perf_counter()
+    action(*arguments, **options)
+    return time.perf_counter() - began
+
+
+def processes_of(run: RunDir) -> dict[str, list[psutil.Process]]:
+    """All of a run's processes by name. The keeper, supervisors, tmux and overview are `launcher`."""
+    run_id, found = run.manifest().id, dict[str, list[psutil.Process]]()
+    for process in psutil.process_iter(["environ"]):
+        environ = process.info["environ"] or {}
+        if environ.get(RUN_MARK) == run_id:
+            found.setdefault(environ[PROCESS_MARK], []).append(process)
+        elif environ.get(KEEPER_MARK) == str(run.path):
+            found.setdefault("launcher", []).append(process)
+    return found
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    """With the children that they have already waited for."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+class Reading(NamedTuple):
+    time: float
+    step: int
+    cpu: dict[str, float]
+
+
+def read_meter(run: RunDir) -> Reading:
+    """Taken just as the step count is written, so that steps and CPU time belong together."""
+    processes, before, deadline = processes_of(run), run.progress.require(), time.monotonic() + 2
+    while (progress := run.progress.require()) == before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return Reading(time.monotonic(), progress.step, {name: cpu_seconds(group) for name, group in processes.items()})
+
+
+class Speed(NamedTuple):
+    per_second: float
+    per_cpu_second: float
+    overhead: float | None = None  # the share of CPU time outside the workers
+
+
+def speed_between(first: Reading, last: Reading) -> Speed:
+    spent = {name: seconds - first.cpu.get(name, 0) for name, seconds in last.cpu.items()}
+    total, steps = sum(spent.values()), last.step - first.step
+    overhead = sum(seconds for name, seconds in spent.items() if not name.startswith("worker")) / total
+    return Speed(steps / (last.time - first.time), steps / total, overhead)
+
+
+def measure_speed(run: RunDir, seconds: float) -> Speed:
+    time.sleep(3)
+    first = read_meter(run)
+    time.sleep(seconds)
+    return speed_between(first, read_meter(run))

@@ -1,0 +1,76 @@
+"""The launcher's own costs, each beside a baseline from the same run. Needs tmuxp (`--tmuxp PATH`)."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from common import private_home, rlaunch, timed, up
+
+from rlaunch.runs import metrics
+from rlaunch.runs.records import Progress
+
+REPEATS = 5
+
+
+def typical(action: Callable[..., object], *arguments: object) -> float:
+    return median(timed(action, *arguments) for _ in range(REPEATS))
+
+
+def report(label: str, seconds: float, baseline_label: str, baseline: float) -> None:
+    print(f"{label:32} {seconds:6.2f} s   {baseline_label:24} {baseline:6.2f} s   ratio {seconds / baseline:5.2f}")
+
+
+def life_cycle(profile: Path, count: int, repeats: int) -> dict[str, float]:
+    rounds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        name = up(profile, "--workers", count).path.name
+        rounds.append((time.perf_counter() - began, timed(rlaunch, "status", name), timed(rlaunch, "down", name)))
+    return dict(zip(("up", "status", "down"), map(median, zip(*rounds, strict=True)), strict=True))
+
+
+def tmuxp_seconds(tmuxp: str, scratch: Path, count: int) -> float:
+    """A window for each process, as rlaunch makes. Its shell reads no start-up file, which favours it."""
+    windows = [{"window_name": f"job-{index}", "panes": ["sleep 600"]} for index in range(count)]
+    workspace, socket = scratch / "workspace.json", str(scratch / "tmux")
+    workspace.write_text(json.dumps({"session_name": "benchmark", "windows": windows}))
+    (scratch / "tmux.conf").write_text("set -g default-command 'bash --norc --noprofile'\n")
+    command = [tmuxp, "load", "-d", "-S", socket, "-f", scratch / "tmux.conf", workspace]
+    try:
+        return timed(subprocess.run, command, check=True, capture_output=True)
+    finally:
+        subprocess.run(["tmux", "-S", socket, "kill-server"])
+        time.sleep(0.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tmuxp", default="tmuxp")
+    options = parser.parse_args()
+    with private_home() as scratch:
+        profile = scratch / "sleepers.yaml"
+        profile.write_text("processes: {job: {command: sleep 600, count: '{workers}'}}")
+        ten, few, many = (life_cycle(profile, count, repeats) for count, repeats in ((10, REPEATS), (8, 3), (80, 3)))
+        report("status", ten["status"], "import torch", typical(subprocess.run, [sys.executable, "-c", "import torch"]))
+        baseline = median(tmuxp_seconds(options.tmuxp, scratch, 10) for _ in range(REPEATS))
+        report("up, 10 processes", ten["up"], "tmuxp load", baseline)
+        for command in few:
+            report(f"{command}, 80 processes", many[command], "8 processes", few[command])
+
+        run = up("cartpole-a3c", "--mode", "child", "--steps", 20_000)
+        scalars, costs = run.progress.require().scalars, []
+        for rows in (3_000, 30_000):  # eight hours, and eighty
+            run.metrics.unlink()
+            metrics.append(run, (Progress(step, step, 1, step, step**0.5, scalars) for step in range(rows)))
+            costs.append({command: typical(rlaunch, command, run.path.name) for command in ("status", "top")})
+        for command in costs[0]:
+            report(f"{command}, a curve of 80 hours", costs[1][command], "8 hours", costs[0][command])
+
+
+if __name__ == "__main__":
+    main()
