@@ -12,20 +12,20 @@ from rlaunch.envs.base import Array
 class DelayedWalk(gymnasium.Env[Array, Any]):
     """Walk a line to the side that a cue names; the only reward comes `delay` steps after the walk.
 
-    The cue shows for the first step alone. The walk lasts `walk` steps, and then actions do nothing.
+    The walk lasts `walk` steps. Then actions do nothing, and the cue and position are hidden.
     The reward is 1 for standing at least `distance` cells out on the cue's side, and otherwise 0.
     Observations are the cue, the position and the share of the episode that has passed.
     """
 
-    def __init__(self, walk: int = 20, distance: int = 8, delay: int = 20) -> None:
+    def __init__(self, walk: int = 20, distance: int = 6, delay: int = 20) -> None:
         self.observation_space = spaces.Box(-1, 1, (3,), np.float32)
         self.action_space = spaces.Discrete(2)
         self._walk, self._distance, self._length = walk, distance, walk + delay
         self._side = self._position = self._time = 0
 
     def _observe(self) -> Array:
-        cue = self._side if self._time == 0 else 0
-        return np.array([cue, self._position / self._walk, self._time / self._length], np.float32)
+        seen = [self._side, self._position / self._walk] if self._time < self._walk else [0, 0]
+        return np.array([*seen, self._time / self._length], np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)

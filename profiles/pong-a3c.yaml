@@ -9,22 +9,23 @@ agent:
   name: a3c
   convolutions:
     - {channels: 16, kernel: 4, stride: 4}
-    - {channels: 24, kernel: 3}
+    - {channels: 32, kernel: 3}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   activation: elu
   dense: []
-  memory: 64
-  rollout: 10
-  gamma: 0.96
-  gae_lambda: 0.8
-  value_weight: 2
-  entropy_weight: 0.005
+  memory: 128
+  rollout: 16
+  gamma: 0.98
+  gae_lambda: 0.88
+  value_weight: 3
+  entropy_weight: 0.01
   normalise_advantages: true
 optimizer:
   name: soap
-  learning_rate: 3e-3
-  half_rate_step: 330_000
+  learning_rate: 2.5e-3
+  beta1: 0.8
+  half_rate_step: 500_000
   beta2: 0.99
   epsilon: 1e-7
   max_gradient_norm: 2

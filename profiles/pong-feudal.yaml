@@ -7,7 +7,7 @@ agent:
     goal_size: 16
     embedding: 8
     horizon: 10
-    manager_gamma: 0.98
+    manager_gamma: 0.99
     manager_weight: 0.3
     intrinsic_gamma: 0.9
-    intrinsic_weight: 0.05
+    intrinsic_weight: 0.02

@@ -68,7 +68,9 @@ def test_the_main_job_on_real_pong(cli, pane):
     names = ["ps", "worker-0", "worker-1", "worker-2", "tb", *["htop"] * bool(shutil.which("htop"))]
     assert [(p["name"], p["state"]) for p in status["processes"]] == [(name, "running") for name in names]
     assert status["step"] > 0 and sum(status["time_split"].values()) == pytest.approx(1, abs=0.01)
-    pane(cli, *RLAUNCH, "attach").shows("run running", "worker-2", "steps/s", "detach")
+    terminal = pane(cli, *RLAUNCH, "attach")
+    terminal.shows("run running", "worker-2", "steps/s", "detach")
+    terminal.close()
 
     board = status["tensorboard"]
     eventually(lambda: "global/episode_reward" in fetch(f"{board}/data/plugin/scalars/tags").get(".", {}), 200)

@@ -169,7 +169,9 @@ class Planner:
             argv = module_argv(self.python, "rlaunch.train.worker", path, str(index))
             assigned = self.pool or (self.profile.device == "cuda" and self._assignable_gpus)
             devices = self._take_gpus(1) if assigned else self._no_gpu
-            yield self._process(f"worker-{index}", argv, devices=devices, **rules)
+            # Surplus workers load later, so that they do not hold up the first step.
+            after = ["ps"] if index >= self.core_count else []
+            yield self._process(f"worker-{index}", argv, devices=devices, after=after, **rules)
 
     def _instances(self, name: str) -> list[str]:
         count = self.profile.processes[name].count
