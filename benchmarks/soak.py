@@ -100,7 +100,9 @@ def main() -> None:
         score = json.loads(rlaunch("eval", "--episodes", 20, "--json"))["mean_return"]
     print(", ".join(f"{count} {fault}" for fault, count in sorted(counts.items())))
     for burst, seconds in recoveries.items():
-        print(f"{len(seconds)} bursts with {burst}: full speed after {median(seconds):.1f} s, at most {max(seconds):.1f}")
+        print(
+            f"{len(seconds)} bursts with {burst}: full speed after {median(seconds):.1f} s, at most {max(seconds):.1f}"
+        )
     print(f"Return {first_return:.0f} at the first fault and {score:.0f} at step {newest:,}; left over: {survivors}")
     sys.exit(bool(survivors) or score < 400)
 

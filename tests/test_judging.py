@@ -26,13 +26,13 @@ from rlaunch.train.player import Player
 
 pytestmark = pytest.mark.xdist_group("judging")
 EXAMPLES = Path(__file__).parents[1] / "examples"
-# Logs a return of `gain` times the step, until a file named `pause` exists.
+# Logs a return of `gain` times the step, and waits from step 4 on while a file `pause<gain>` exists.
 LOGGER = """
 import os, sys, time
 from tensorboard.summary import Writer
 writer = Writer(sys.argv[1])
 for step in range(1, int(sys.argv[3]) + 1):
-    while os.path.exists("pause"):
+    while step > 3 and os.path.exists("pause" + sys.argv[2]):
         time.sleep(0.1)
     writer.add_scalar("score", float(sys.argv[2]) * step, step)
     writer.flush()
@@ -177,22 +177,24 @@ def test_an_own_script_gets_progress_and_stall_detection_from_its_events(cli):
     cli.up(logger_profile(cli, 10_000, restart="on-failure", stall_timeout=5), "--set", "vars.gain=2")
     status = cli.until(lambda status: status["step"] > 3)
     assert status["mean_return"] == 2 * status["step"] and status["steps_per_second"] > 0
-    cli.write("pause", "")
+    cli.write("pause2", "")
     cli.until(lambda status: status["state"] == "stalled")
     cli.until(lambda status: status["by_name"]["job"]["restarts"])
     assert "most recent call first" in cli.run("logs", "job").stdout
-    (cli.folder / "pause").unlink()
+    (cli.folder / "pause2").unlink()
     cli.until(lambda status: status["state"] == "running")
 
 
 def test_a_sweep_keeps_to_its_cores_outlives_its_terminal_and_continues(cli, pane):
     command = ["sweep", logger_profile(cli, 15), "--grid", "vars.gain=1,-2,3", "--cpus", "0"]
+    pause = cli.write("pause-2", "")
     terminal = pane(cli, *RLAUNCH, *command)
     terminal.shows("own-sweep has 3 runs")
     terminal.close()
     eventually(cli.dir("own-sweep-2").progress.read)
     cli.run("sweep", "own-sweep", "--stop")
     assert [run["state"] for run in cli.json("status")] == ["finished", "stopped"]
+    pause.unlink()
 
     result = cli.json(*command)
     assert [run["final_return"] for run in result["runs"]] == [15, -30, 45]

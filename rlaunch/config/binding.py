@@ -86,6 +86,8 @@ class Binder:
         options = _options(kind)
         if kind is Any:
             return document.untyped(node)
+        if isinstance(node, ScalarNode) and not node.style and document.NO_BREAK_SPACE in node.value:
+            self.refuse(key, f"{document.NO_BREAK_ADVICE} If you mean it, quote the text.")
         if document.is_null(node) and NoneType in options:
             return None
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
@@ -140,6 +142,10 @@ class Binder:
                         self.refuse(key, "a key must be plain text.")
                     name = fold(key_node.value) if fold_keys else key_node.value
                     self._nodes[(*key, name)] = key_node
+                    if not key_node.style and document.NO_BREAK_SPACE in key_node.value:
+                        self.refuse((*key, name), document.NO_BREAK_ADVICE)
+                    if document.is_null(value) and value.value == "":
+                        self.refuse((*key, name), 'has no value. Give one, or write null for none or "" for empty.')
                     if name in seen and document.untyped(seen[name]) != document.untyped(value):
                         first = document.where(seen[name])
                         self.refuse((*key, name), f"already has another value, at {first}. Keep one.")

@@ -9,6 +9,7 @@ from rlaunch.config.binding import Binder, Key
 from rlaunch.config.schema import BUILT_IN_KEYS, PROFILE_VERSION, SCRIPT_KEYS, Environ, Profile
 
 _SHELL_OPERATORS = {"|", "||", "&&", "&", ">", ">>", "<", "2>&1", "2>", "&>"}
+_TYPOGRAPHY = re.compile(r"[\s=]([\u2018\u201c]|[\u2013\u2014](?=\w))")
 _NEEDED_KEYS = {"steps": "`steps` or --steps", "env_id": "`env.id` or -e"}
 
 
@@ -67,6 +68,8 @@ def _check_command(profile: Profile, name: str, binder: Binder) -> None:
             f"no shell runs a command, so '{min(operators)}' would be a plain argument. "
             'Write [sh, -c, "..."] for a shell, or a list to pass it on as text.',
         )
+    if isinstance(process.command, str) and (pasted := _TYPOGRAPHY.search(process.command)):
+        binder.refuse(key, f"{pasted[1]} was pasted for a plain quote or dash. Retype it, or write a list to keep it.")
     if re.match(r"\w+=", words[0]):
         binder.refuse(key, f"set {words[0].partition('=')[0]} under `environ`, not before the command.")
     for used in placeholders.used_by(profile, process):

@@ -15,6 +15,12 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
 _Loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+NO_BREAK_SPACE, NO_BREAK_ADVICE = "\N{NO-BREAK SPACE}", "A no-break space was pasted here: type a plain space."
+_PASTED = {
+    b"\t": "There is a tab here: indent with spaces.",
+    b"```": "Remove the ``` lines that were pasted with it.",
+    NO_BREAK_SPACE.encode(): NO_BREAK_ADVICE,
+}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -74,8 +80,8 @@ def parse(content: bytes, origin: str) -> Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         hint = "Check the indentation, and quote text that holds ': ' or starts with one of {[*&!%@`."
-        if b"\t" in b"".join(content.splitlines()[line : line + 1]):
-            hint = "This line holds a tab: indent with spaces."
+        nearby = b"\n".join(content.splitlines()[max(line - 1, 0) : line + 1])
+        hint = next((advice for sign, advice in _PASTED.items() if sign in nearby), hint)
         raise UserError(f"{origin}:{line + 1}: not valid YAML: {error.problem}. {hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin}: this is not UTF-8 text. Save the file as UTF-8.") from None
