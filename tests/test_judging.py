@@ -169,7 +169,10 @@ def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):
 def test_top_shows_a_live_runs_usage_and_latest_error(cli, pane):
     cli.up(cli.profile(job={"command": SLEEP, "count": 30, "restart": "on-failure"}))
     cli.until_restarted("job-27", cli.kill("job-27"))
-    screen = pane(cli, *RLAUNCH, "top").shows("run running", "latest error: job-27 was killed", "more", "q: quit")
+    driver = cli.write("tools/nvidia-smi", "#!/bin/sh\necho '37 %, 512 MiB'")
+    driver.chmod(0o755)
+    terminal = pane(cli, f"PATH={driver.parent}", *RLAUNCH, "top")
+    screen = terminal.shows("run running", "gpu0 37% 512MiB", "latest error: job-27 was killed", "more", "q: quit")
     assert next(line for line in screen.splitlines() if line.startswith("job-27")).split()[3:][::2] == ["0%", "1"]
 
 

@@ -273,3 +273,20 @@ def test_a_run_of_a_newer_format_asks_for_an_upgrade(cli):
     path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
     assert "Upgrade rlaunch" in cli.refused("status", "run", code=1)
     assert cli.json("status") == []
+
+
+def test_a_copy_of_a_live_run_has_no_power_over_its_original(cli):
+    pid = cli.up(cli.profile(job=SLEEP), mode="tmux")["processes"][0]["pid"]
+    subprocess.run(["cp", "-a", cli.dir().path, cli.folder / "copy"])
+    status = cli.json("status", "copy")
+    assert (status["state"], status["processes"][0]["pid"]) == ("stopped", None)
+    cli.run("down", "copy")
+    assert cli.json("resume", "copy")["processes"][0]["pid"] != pid
+    cli.run("down", "copy")
+    cli.run("clean", "copy", "--yes")
+    assert cli.process("job")["pid"] == pid
+
+
+def test_restart_always_repeats_a_process_that_succeeds(cli):
+    cli.up(cli.profile(job={"command": "true", "restart": "always"}))
+    assert cli.until(lambda status: status["by_name"]["job"]["restarts"] > 6)["state"] == "running"

@@ -121,6 +121,7 @@ def test_a_hung_environment_is_shown_dumped_and_restarted_but_a_debugger_is_left
     cli.until(lambda status: status["by_name"]["worker-0"]["state"] == "debugging")
     time.sleep(5.5)
     assert (cli.process("worker-0")["state"], cli.process("worker-0")["pid"]) == ("debugging", pid)
+    assert cli.status()["state"] == "running"
     terminal = pane(cli, *RLAUNCH, "attach", "worker-0")
     terminal.shows("the emulator broke", "(Pdb)")
     terminal.type("q", "Enter")

@@ -100,5 +100,6 @@ def accompany(planned: Planned, as_json: bool) -> None:
     if status.tensorboard:
         hints.insert(0, f"TensorBoard: {status.tensorboard}")
     if status.has_ended:
-        hints = [f"All output: rlaunch logs {name}   Checks: rlaunch doctor {name}"] * (status.state == "failed")
+        where = f"Python: {planned.profile.python}   Output: rlaunch logs {name}   Checks: rlaunch doctor {name}"
+        hints = [where] if status.state == "failed" else []
     finish(status, as_json, *hints)

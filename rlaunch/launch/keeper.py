@@ -72,24 +72,23 @@ class Keeper:
                 self.run.end("failed", f"{member.name} {record.cause}", record.error)
 
     def _is_working(self, records: dict[str, ProcessRecord | None]) -> bool:
-        if any(record and record.state == "debugging" for record in records.values()):
-            return True
         for member in self.manifest.members:
-            record = records[member.name]
-            gave_trouble = member.optional and record and record.cause
-            if not gave_trouble and not (record and record.state in ("running", "finished")):
+            if (record := records[member.name]) is None:
+                return False
+            is_up = record.state in ("running", "finished") or (record.was_ready and not record.cause)
+            if not is_up and not (member.optional and record.cause):
                 return False
         if not self.manifest.built_in:
             return True
         progress = self.run.progress.read()
         return progress is not None and progress.step > self.manifest.launches[-1].first_step
 
-    def _is_stalled(self) -> bool:
-        """Whether the run as a whole has stopped advancing, for whatever reason."""
+    def _is_stalled(self, debugging: bool) -> bool:
+        """Whether the run as a whole has stopped advancing, with no debugger to explain it."""
         progress, timeout = self.run.progress.read(), self.manifest.stall_timeout
         if timeout is None or not self.record.working:
             return False
-        return self._steps.observe(progress and progress.step) > timeout
+        return self._steps.observe(object() if debugging else progress and progress.step) > timeout
 
     def follow_script(self) -> bool:
         """Whether the user's script has written new events."""
@@ -112,10 +111,11 @@ class Keeper:
             return
         if missing:
             self.started |= self.backend.start(missing)
-        working = self.record.working or self._is_working(records)
+        debugging = any(record and record.state == "debugging" for record in records.values())
+        working = self.record.working or debugging or self._is_working(records)
         if working != self.record.working or time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + 1
-            self.record.working, self.record.stalled = working, self._is_stalled()
+            self.record.working, self.record.stalled = working, self._is_stalled(debugging)
             self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
             self.follow_script()
 

@@ -31,6 +31,8 @@ def close_tmux(tmux: TmuxRecord) -> None:
 
 def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[Identity]:
     """Stop the supervisors, then whatever they left, then tmux. Returns what could not be killed."""
+    if run.is_copy():
+        return []
     grace, tmux, records = _longest_stop(run), run.tmux.read(), run.records().values()
     tree.terminate(list({*also, *(record.supervisor for record in records)}), grace + MARGIN_SECONDS)
     programs = [record.program for record in records]
@@ -42,6 +44,8 @@ def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[I
 
 
 def stop_run(run: RunDir, reason: str) -> None:
+    if run.is_copy():
+        return
     manifest, status = run.manifest(), read_status(run)
     if status.has_ended:
         run.end("failed", status.reason or "")  # kept only where the run vanished without an outcome

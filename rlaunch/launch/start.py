@@ -76,12 +76,13 @@ def _git_commit(folder: str) -> str | None:
     return answer.stdout.strip() or None
 
 
-def _launch_record(profile: Profile, command: list[str], cwd: str, since: Progress) -> Launch:
+def _launch_record(run: RunDir, profile: Profile, command: list[str], cwd: str, since: Progress) -> Launch:
     assert profile.python
     return Launch(
         command=[re.sub(r"(?is)(environ[.=][^=]*=?).*", rf"\1{HIDDEN}", word) for word in command],
         time=time.time(),
         host=socket.gethostname(),
+        dir=str(run.path),
         python=profile.python,
         packages=installed_packages(profile.python, plan.caller_environ()),
         git_commit=_git_commit(cwd),
@@ -134,6 +135,24 @@ def exclusively(run: RunDir) -> Iterator[None]:
         yield
 
 
+def _first_manifest(run: RunDir, request: Request, profile: Profile, mode: Mode, ports: Ports) -> Manifest:
+    assert profile.seed is not None
+    script_timeout = profile.metrics.stall_timeout if profile.metrics else None
+    return Manifest(
+        id=secrets.token_hex(8),
+        name=run.path.name,
+        profile=request.profile_name,
+        mode=mode,
+        cwd=os.getcwd(),
+        seed=profile.seed,
+        built_in=profile.built_in,
+        ports=ports.choose(plan.port_names(profile)),
+        launches=[_launch_record(run, profile, request.command, os.getcwd(), Progress())],
+        return_tag=profile.metrics.tag if profile.metrics else None,
+        stall_timeout=profile.supervision.stall_timeout if profile.built_in else script_timeout,
+    )
+
+
 def up(request: Request, dry_run: bool = False) -> Planned:
     caller, notices = plan.caller_environ(), list[str]()
     profile = plan.resolve(request.profile, caller)
@@ -142,33 +161,19 @@ def up(request: Request, dry_run: bool = False) -> Planned:
     naming = (request.name or home.tidy_name(request.profile_name), request.log_dir, request.name is None)
     if request.source:
         inherit.check_source(request.source, profile)
-    with Ports(profile.ports, insist=not dry_run) as ports:
-        assert profile.seed is not None
-        script_timeout = profile.metrics.stall_timeout if profile.metrics else None
-        manifest = Manifest(
-            id=secrets.token_hex(8),
-            name="",
-            profile=request.profile_name,
-            mode=choose_mode(request.mode, notices),
-            cwd=os.getcwd(),
-            seed=profile.seed,
-            built_in=profile.built_in,
-            ports=ports.choose(plan.port_names(profile)),
-            launches=[_launch_record(profile, request.command, os.getcwd(), Progress())],
-            return_tag=profile.metrics.tag if profile.metrics else None,
-            stall_timeout=profile.supervision.stall_timeout if profile.built_in else script_timeout,
-        )
-        run = home.next_run(*naming) if dry_run else home.claim_run(*naming)
-        try:
-            planned = _plan(run, replace(manifest, name=run.path.name), profile, caller, notices)
+    mode = choose_mode(request.mode, notices)
+    run = home.next_run(*naming) if dry_run else home.claim_run(*naming)
+    try:
+        with Ports(profile.ports, insist=not dry_run) as ports:
+            planned = _plan(run, _first_manifest(run, request, profile, mode, ports), profile, caller, notices)
             if not dry_run:
                 if request.source:
                     inherit.copy_checkpoint(request.source, run, notices)
                 _hand_over(planned, ports)
-        except BaseException:
-            if not dry_run and not run.keeper_lock.exists():
-                home.delete_run(run)
-            raise
+    except BaseException:
+        if not dry_run and not run.keeper_lock.exists():
+            home.delete_run(run)
+        raise
     return planned
 
 
@@ -193,7 +198,7 @@ def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Pla
                 ports=ports.choose(plan.port_names(profile)),
                 launches=[
                     *manifest.launches,
-                    _launch_record(profile, ["rlaunch", *sys.argv[1:]], cwd, since),
+                    _launch_record(run, profile, ["rlaunch", *sys.argv[1:]], cwd, since),
                 ],
             )
             planned = _plan(run, manifest, profile, caller, notices)

@@ -62,6 +62,7 @@ class Launch(Struct, frozen=True):
     command: list[str]
     time: float
     host: str
+    dir: str
     python: str
     packages: dict[str, str]
     git_commit: str | None

@@ -1,5 +1,6 @@
 """The only code that knows the names of a run's files."""
 
+import os
 import shutil
 import time
 from contextlib import suppress
@@ -98,6 +99,12 @@ class RunDir:
         if isinstance(found, int) and found > RUN_FORMAT:
             raise RunError(f"The run in {self.path} has format {found}. Upgrade rlaunch to open it.")
         raise RunError(f"{self.manifest_file.path} is missing or damaged. Restore it, or delete the folder.")
+
+    def is_copy(self) -> bool:
+        """A copy's records describe its original's processes, which are not its own to report or to stop."""
+        manifest = self.manifest_file.read()
+        origin = manifest.launches[-1].dir if manifest else ""
+        return os.path.isdir(origin) and not os.path.samefile(origin, self.path)
 
     def prepare_launch(self) -> None:
         """Make the folders, and forget the previous launch's processes."""

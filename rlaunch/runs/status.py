@@ -51,6 +51,8 @@ class RunStatus(Struct):
 
 
 def _is_tended(run: RunDir, manifest: Manifest) -> bool:
+    if run.is_copy():
+        return False
     keeper = run.keeper.read()
     if keeper is None:
         return run.outcome.read() is None and manifest.launches[-1].launcher.is_alive()
@@ -102,10 +104,15 @@ def read_status(run: RunDir) -> RunStatus:
     outcome, keeper = run.outcome.read(), run.keeper.read()
     beats = {member.name: run.heartbeat(member.name).read() for member in manifest.members}
     processes = [_process_status(run, m, beats[m.name], live, outcome is None) for m in manifest.members]
+    is_copy = not live and run.is_copy()
+    for process in processes if is_copy else ():
+        process.pid, process.state = None, process.state if process.state in END_STATES else "stopped"
     reason = error = None
     state: str
     if not live and outcome:
         state, reason, error = outcome.state, outcome.reason, outcome.error
+    elif is_copy:
+        state, reason = "stopped", f"it is a copy of {manifest.launches[-1].dir}"
     elif not live:
         state = "failed"
         reason = f"its supervisors vanished: {manifest.launches[-1].host} restarted, or they were all killed"
