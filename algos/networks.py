@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.basics import UserError
@@ -46,6 +47,21 @@ class Normaliser(nn.Module):
         return torch.addcmul(self.shift, observations.float(), self.scale)
 
 
+class Convolution(nn.Conv2d):
+    """From `[N, height, width, channels]` to the same layout."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or images.is_cuda:
+            # Both permutations are free, since the memory stays channels-last throughout.
+            return super().forward(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        # At the batch sizes of acting, oneDNN's set-up costs more than copying patches for one product.
+        side, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
+        if padding:
+            images = functional.pad(images, (0, 0, padding, padding, padding, padding))
+        patches = images.unfold(1, side, stride).unfold(2, side, stride).permute(0, 1, 2, 4, 5, 3).flatten(3)
+        return functional.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias)
+
+
 class Encoder(nn.Module):
     """Observations `[T, B, ...]` to features `[T, B, size]`."""
 
@@ -58,8 +74,8 @@ class Encoder(nn.Module):
         if spaces.is_image:
             height, width, channels = spaces.shape
             for layer in settings.convolutions:
-                convolution = nn.Conv2d(channels, layer.channels, layer.kernel, layer.stride, layer.padding)
-                self.convolutions.append(orthogonal(convolution)).append(activation(inplace=True))
+                convolution = Convolution(channels, layer.channels, layer.kernel, layer.stride, layer.padding)
+                self.convolutions.append(orthogonal(convolution)).append(activation())
                 channels = layer.channels
                 height, width = (
                     (side + 2 * layer.padding - layer.kernel) // layer.stride + 1 for side in (height, width)
@@ -69,15 +85,12 @@ class Encoder(nn.Module):
             self.size = height * width * channels
         self.dense = nn.Sequential()
         for units in settings.dense:
-            self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation(inplace=True))
+            self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation())
             self.size = units
 
     def forward(self, observations: Tensor) -> Tensor:
         features = self.normaliser(observations.flatten(0, 1))
-        if features.dim() == 4:
-            # Both permutations are free, since the memory stays channels-last throughout.
-            features = self.convolutions(features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
-        return self.dense(features).unflatten(0, observations.shape[:2])
+        return self.dense(self.convolutions(features).flatten(1)).unflatten(0, observations.shape[:2])
 
 
 class Memory(nn.Module):
@@ -97,7 +110,7 @@ class Memory(nn.Module):
 
     def forward(self, inputs: Tensor, starts: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Outputs `[T, B, size]`, and the last hidden and cell state `[B, size]`."""
-        has_start = starts.any(1).tolist()
+        has_start = starts.any(1).tolist() if len(starts) > 1 else [True]  # a traced step cannot branch
         edges = [0, *(t for t in range(1, len(inputs)) if has_start[t]), len(inputs)]
         outputs = []
         # The fused kernel is three times as fast as a loop, so it gets each stretch between starts.

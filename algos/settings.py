@@ -36,6 +36,7 @@ class AgentSettings(Section, frozen=True):
     activation: Literal["relu", "elu"] = "relu"
     memory: Size = 128
     normalise: bool = True
+    trace: bool = False
     rollout: Size = 20
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.92

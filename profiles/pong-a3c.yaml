@@ -1,9 +1,10 @@
 version: 1
 description: A3C with an LSTM on Pong, tuned for a small machine. Change -e for any Atari game.
 steps: 2_000_000
+patience_steps: 400_000
 env:
   id: PongDeterministic-v4
-  batch: 16
+  batch: 12
   size: [40, 40]
 agent:
   name: a3c
@@ -15,17 +16,18 @@ agent:
   activation: elu
   dense: []
   memory: 128
-  rollout: 16
-  gamma: 0.98
-  gae_lambda: 0.88
+  trace: true
+  rollout: 20
+  gamma: 0.99
+  gae_lambda: 0.92
   value_weight: 3
   entropy_weight: 0.01
   normalise_advantages: true
 optimizer:
   name: soap
-  learning_rate: 2.5e-3
+  learning_rate: 1.6e-3
   beta1: 0.8
-  half_rate_step: 500_000
+  half_rate_step: 700_000
   beta2: 0.99
   epsilon: 1e-7
   max_gradient_norm: 2

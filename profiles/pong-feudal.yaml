@@ -8,6 +8,6 @@ agent:
     embedding: 8
     horizon: 10
     manager_gamma: 0.99
-    manager_weight: 0.3
+    manager_weight: 0.1
     intrinsic_gamma: 0.9
     intrinsic_weight: 0.02

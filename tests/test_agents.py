@@ -4,13 +4,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from torch.testing import assert_close
 
 from rlaunch.algos.agent import Rollout, make_agent
 from rlaunch.algos.feudal import FeudalState
 from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
+from rlaunch.config import load
 from rlaunch.envs.base import Spaces
+from rlaunch.envs.make import make_env
 from rlaunch.train.flat import FlatWeights
+from rlaunch.train.player import Player
 
 HORIZON, LENGTH, BATCH = 4, 13, 3
 VECTORS, IMAGES = Spaces((5,), 3), Spaces((9, 9, 2), 3)
@@ -20,7 +24,7 @@ both_agents = pytest.mark.parametrize("name", ["a3c", "feudal"])
 def build(name, spaces=VECTORS, seed=0, start_rate=0.1):
     torch.manual_seed(seed)
     feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2)
-    settings = AgentSettings(name, (Convolution(4, 3, 2),), (8,), "elu", 7, feudal=feudal)
+    settings = AgentSettings(name, (Convolution(4, 3, 2), Convolution(3, 3, 1, 1)), (8,), "elu", 7, feudal=feudal)
     agent = make_agent(spaces, settings)
     for parameter in agent.parameters():
         torch.nn.init.normal_(parameter, std=0.4)  # large enough for a fault to show
@@ -47,7 +51,8 @@ def test_logits_when_acting_equal_logits_when_training(name, seed, spaces):
     agent, rollout = build(name, spaces, seed)
     state, acted = rollout.state, []
     for observations, starts in zip(rollout.observations, rollout.starts, strict=True):
-        logits, state = agent.act(observations, starts, state)
+        with torch.no_grad():
+            logits, state = agent.act(observations, starts, state)
         acted.append(logits)
     assert_close(torch.stack(acted), unroll(agent, rollout)[0], atol=1e-4, rtol=1e-4)
 
@@ -140,3 +145,22 @@ def test_the_flat_vector_is_the_agents_weights_and_gradient(name):
     other.loss(rollout)[0].backward()
     assert_close([parameter.grad for parameter in other.parameters()], expected, atol=1e-4, rtol=1e-3)
     assert_close(target.gradient.sum(), sum(gradient.sum() for gradient in expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("profile", ["pong-a3c", "pong-feudal"])
+def test_a_traced_agent_plays_as_the_plain_one_through_resets_and_new_weights(profile):
+    def play(trace):
+        settings = load.load_profile(load.locate(profile), [load.parse_assignment(f"agent.trace={trace}")])
+        torch.manual_seed(0)
+        env = make_env(replace(settings.env, max_steps=14), [0, 1])
+        agent = make_agent(env.spaces, settings.agent)
+        weights, player = FlatWeights(agent), Player(agent, env, seed=0)
+        states = []
+        with torch.inference_mode():
+            for _ in range(30):
+                weights.trainable.normal_(std=0.1)
+                player.step(player.choose())
+                states.append(player.state)
+        return states
+
+    assert_close(play(True), play(False))

@@ -66,7 +66,7 @@ def module_argv(python: str, module: str, *arguments: str) -> list[str]:
 def installed_packages(python: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Versions by name, from folder names: importlib.metadata takes ten times as long."""
     script = (
-        "import sys; p = sys.path[1:]; sys.path[:] = p; import json; print(json.dumps([sys.version.split()[0], p]))"  # noqa: E501
+        "import sys; p = sys.path[1:]; sys.path[:] = p; import json; print(json.dumps([sys.version.split()[0], p]))"
     )
     try:
         answer = subprocess.run(
