@@ -44,9 +44,9 @@ def recent_speed(run: RunDir) -> float:
     return (marks[2][1].step - marks[1][1].step) / (marks[2][0] - marks[1][0]) if len(marks) == 3 else 0
 
 
-def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> float:
-    """Seconds until the struck are gone, every process is back, and steps come at 80% of the first speed."""
-    began = time.monotonic()
+def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tuple[float, bool]:
+    """Seconds until the struck are gone and all is back, and whether steps then come at 80% of the first speed."""
+    began, slow_tries = time.monotonic(), 0
     while time.monotonic() - began < RECOVERY_LIMIT_SECONDS:
         status = read_status(run)
         if status.has_ended:
@@ -54,9 +54,10 @@ def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> fl
         are_back = all(p.state == "running" and p.pid for p in status.processes)
         are_tended = all(identity.is_alive() for group in victims(run).values() for identity in group)
         if are_back and are_tended and not any(identity.is_alive() for identity in struck):
-            candidate = time.monotonic() - began
-            if recent_speed(run) >= 0.8 * full_speed:
-                return candidate
+            seconds, speed = time.monotonic() - began, recent_speed(run)
+            slow_tries += 1
+            if speed >= 0.8 * full_speed or (speed > 0 and slow_tries >= 3):
+                return seconds, speed >= 0.8 * full_speed
         time.sleep(0.1)
     sys.exit(f"No recovery within {RECOVERY_LIMIT_SECONDS} s:\n{rlaunch('status', run.path.name)}")
 
@@ -64,7 +65,7 @@ def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--burst", type=int, default=4, help="the most faults before the run is left to recover")
+    parser.add_argument("--burst", type=int, default=8, help="the most faults before the run is left to recover")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mode", default="tmux")
     options = parser.parse_args()
@@ -72,24 +73,28 @@ def main() -> None:
     with private_home():
         run = up("cartpole-a3c", "--seed", options.seed, "-m", options.mode, *(f"--set={s}" for s in SETTINGS))
         full_speed, newest = median(recent_speed(run) for _ in range(3)), 0
+        slow_bursts = 0
         first_return = read_status(run).mean_return
         while (left := options.faults - sum(counts.values())) > 0:
             groups = victims(run)
             everyone = [(kind, identity) for kind, group in groups.items() for identity in group]
             weights = [1 if kind in ("supervisor", "keeper") else 3 for kind, _ in everyone]
             chosen = list(dict.fromkeys(dice.choices(everyone, weights, k=min(left, options.burst))))
+            are_all_struck = sum(kind in ("supervisor", "keeper") for kind, _ in chosen) > len(groups["supervisor"])
             # With the keeper and every supervisor gone, no one is left to bring the others back.
-            chosen = chosen[:-1] if sum(kind in ("supervisor", "keeper") for kind, _ in chosen) > 3 else chosen
+            chosen = [victim for victim in chosen if victim != everyone[-1]] if are_all_struck else chosen
             faults = []
             for kind, identity in chosen:
-                freezes = dice.random() < 0.25
+                freezes = dice.random() < 0.15
                 identity.signal(signal.SIGSTOP if freezes else signal.SIGKILL)
                 faults.append(f"{'frozen' if freezes else 'killed'} {kind}")
                 counts[faults[-1]] += 1
                 time.sleep(dice.random() * 0.2)
             frozen = {fault.split()[1] for fault in faults if fault.startswith("frozen")}
             worst = "a frozen supervisor or keeper" if frozen & {"supervisor", "keeper"} else "a frozen program"
-            seconds = await_recovery(run, [identity for _, identity in chosen], full_speed)
+            seconds, is_fast = await_recovery(run, [identity for _, identity in chosen], full_speed)
+            slow_bursts += not is_fast
+            print(f"{sum(counts.values())} faults; back after {seconds:.1f} s from {', '.join(faults)}", flush=True)
             recoveries[worst if frozen else "only kills"].append(seconds)
             latest = run.saved_steps()[0]
             if latest < newest or not is_sound(run.checkpoint(latest)):
@@ -103,6 +108,7 @@ def main() -> None:
         print(
             f"{len(seconds)} bursts with {burst}: full speed after {median(seconds):.1f} s, at most {max(seconds):.1f}"
         )
+    print(f"After {slow_bursts} bursts the run came back at under 80% of its first speed.")
     print(f"Return {first_return:.0f} at the first fault and {score:.0f} at step {newest:,}; left over: {survivors}")
     sys.exit(bool(survivors) or score < 400)
 

@@ -90,7 +90,8 @@ def test_a_users_own_image_environment(tmp_path, monkeypatch):
     (tmp_path / "own_game.py").write_text(
         "import gymnasium as gym, numpy as np\n"
         "class Game(gym.Env):\n"
-        "    observation_space, action_space = gym.spaces.Box(0, 255, (3, 20, 30), np.uint8), gym.spaces.Discrete(2, start=5)\n"
+        "    observation_space = gym.spaces.Box(0, 255, (3, 20, 30), np.uint8)\n"
+        "    action_space = gym.spaces.Discrete(2, start=5)\n"
         "    def reset(self, **_): return np.full((3, 20, 30), 9, np.uint8), {}\n"
         "    def step(self, action): return self.reset()[0], action, False, False, {}\n"
         "gym.register('Own-v0', Game)\n"

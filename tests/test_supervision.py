@@ -25,7 +25,8 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 for env in (None, {}):
     if os.fork() == 0:
-        print(subprocess.Popen(["/bin/sleep", "600"], start_new_session=True, env=env).pid, file=open("pids", "a"), flush=True)
+        escaped = subprocess.Popen(["/bin/sleep", "600"], start_new_session=True, env=env)
+        print(escaped.pid, file=open("pids", "a"), flush=True)
         os._exit(0)
     os.wait()
 time.sleep(600)
