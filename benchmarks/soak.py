@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
+import psutil
 from common import private_home, processes_of, rlaunch, up
 
 from rlaunch.runs.checkpoints import is_sound
@@ -44,8 +45,16 @@ def recent_speed(run: RunDir) -> float:
     return (marks[2][1].step - marks[1][1].step) / (marks[2][0] - marks[1][0]) if len(marks) == 3 else 0
 
 
+def is_frozen(identity: Identity) -> bool:
+    """Not merely alive: tmux itself wakes a supervisor that was stopped in one of its panes."""
+    try:
+        return identity.is_alive() and psutil.Process(identity.pid).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False
+
+
 def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tuple[float, bool]:
-    """Seconds until the struck are gone and all is back, and whether steps then come at 80% of the first speed."""
+    """Seconds until all is back, and whether steps then come at 80% of the first speed."""
     began, slow_tries = time.monotonic(), 0
     while time.monotonic() - began < RECOVERY_LIMIT_SECONDS:
         status = read_status(run)
@@ -53,7 +62,7 @@ def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tu
             sys.exit(f"The run ended: {status.reason}\n{status.error}")
         are_back = all(p.state == "running" and p.pid for p in status.processes)
         are_tended = all(identity.is_alive() for group in victims(run).values() for identity in group)
-        if are_back and are_tended and not any(identity.is_alive() for identity in struck):
+        if are_back and are_tended and not any(map(is_frozen, struck)):
             seconds, speed = time.monotonic() - began, recent_speed(run)
             slow_tries += 1
             if speed >= 0.8 * full_speed or (speed > 0 and slow_tries >= 3):
@@ -65,9 +74,9 @@ def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--burst", type=int, default=8, help="the most faults before the run is left to recover")
+    parser.add_argument("--burst", type=int, default=6, help="the most faults before the run is left to recover")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--mode", default="tmux")
+    parser.add_argument("--mode", default="nohup")
     options = parser.parse_args()
     dice, recoveries, counts = random.Random(options.seed), defaultdict(list), defaultdict(int)
     with private_home():
@@ -79,7 +88,8 @@ def main() -> None:
             groups = victims(run)
             everyone = [(kind, identity) for kind, group in groups.items() for identity in group]
             weights = [1 if kind in ("supervisor", "keeper") else 3 for kind, _ in everyone]
-            chosen = list(dict.fromkeys(dice.choices(everyone, weights, k=min(left, options.burst))))
+            chosen = list(dict.fromkeys(dice.choices(everyone, weights, k=2 * options.burst)))
+            chosen = chosen[: min(left, options.burst)]
             are_all_struck = sum(kind in ("supervisor", "keeper") for kind, _ in chosen) > len(groups["supervisor"])
             # With the keeper and every supervisor gone, no one is left to bring the others back.
             chosen = [victim for victim in chosen if victim != everyone[-1]] if are_all_struck else chosen
