@@ -31,6 +31,10 @@ class Agent(nn.Module):
         """The recurrent state before any observation."""
         return ()
 
+    def relative_rate(self, parameter: str) -> float:
+        """A factor on the learning rate of the parameter with this name."""
+        return 1.0
+
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         """Logits `[B, actions]` for one step of observations `[B, ...]`, and the next state."""
         raise NotImplementedError

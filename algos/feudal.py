@@ -109,6 +109,10 @@ class FeUdal(Agent):
         age = torch.full((batch,), -1, device=history.device)
         return *self.worker.initial_state(batch), *history, age
 
+    def relative_rate(self, parameter: str) -> float:
+        """Whatever moves the goals also moves the worker's logits, with no regard for the game."""
+        return self.settings.feudal.manager_rate if parameter.startswith(("latent.", "manager.")) else 1.0
+
     def _dilated(self, latents: Tensor, ages: Tensor, state: FeudalState) -> tuple[Tensor, Tensor]:
         """The slots' hidden and cell states `[horizon + T, B, D]`: step t continues step t - horizon.
 

@@ -32,9 +32,10 @@ class Adam:
         spread = (self.square / (1 - beta2**self.updates)).sqrt_().add_(self.settings.epsilon)
         return self.mean / spread.mul_(1 - beta1**self.updates)
 
-    def step(self, gradient: Tensor, learning_rate: float) -> None:
+    def step(self, gradient: Tensor, learning_rate: float | Tensor) -> None:
+        """The rate is one number, or one for each weight."""
         self.updates += 1
-        self.weights.sub_(self._direction(gradient), alpha=learning_rate)
+        self.weights.sub_(self._direction(gradient).mul_(learning_rate))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"mean": self.mean, "square": self.square}

@@ -27,6 +27,7 @@ class FeudalSettings(Section, frozen=True):
     intrinsic_gamma: Fraction = 0.95
     manager_gamma: Fraction = 0.99
     manager_weight: Weight = 1.0
+    manager_rate: Weight = 1.0
 
 
 class AgentSettings(Section, frozen=True):

@@ -65,6 +65,8 @@ class Server:
         self.weights = FlatWeights(agent)
         shapes = [parameter.shape for parameter in self.weights.parameters]
         self.optimizer = make_optimizer(self.weights.trainable, profile.optimizer, shapes)
+        trained = [(name, parameter) for name, parameter in agent.named_parameters() if parameter.requires_grad]
+        self._rates = torch.cat([torch.full((p.numel(),), float(agent.relative_rate(name))) for name, p in trained])
         if saved:
             self.optimizer.load_state_dict(saved.optimizer)
         self.journal = Journal(run, profile, agent, saved.tally if saved else Tally())
@@ -86,7 +88,7 @@ class Server:
             self._bad_in_a_row = 0
             settings = self.profile.optimizer
             clipped = gradient * min(1.0, settings.max_gradient_norm / (norm + 1e-6))
-            self.optimizer.step(clipped, learning_rate_at(tally.step, settings))
+            self.optimizer.step(clipped, self._rates * learning_rate_at(tally.step, settings))
             tally.updates += 1
         health = {"gradient_age": age, "stale_share": is_stale, "non_finite_share": not math.isfinite(norm)}
         self.journal.count(request.steps, request.episodes, request.scalars | health | {"grad_global_norm": norm})
