@@ -9,10 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import psutil
 from common import private_home, rlaunch, timed, up
 
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
+from rlaunch.runs.status import read_status
 
 REPEATS = 5
 
@@ -28,18 +30,22 @@ def report(label: str, seconds: float, baseline_label: str, baseline: float) -> 
 def life_cycle(profile: Path, count: int, repeats: int) -> dict[str, float]:
     rounds = []
     for _ in range(repeats):
-        began = time.perf_counter()
-        name = up(profile, "--workers", count).path.name
-        rounds.append((time.perf_counter() - began, timed(rlaunch, "status", name), timed(rlaunch, "down", name)))
-    return dict(zip(("up", "status", "down"), map(median, zip(*rounds, strict=True)), strict=True))
+        # A process just started marks the moment on the clock that start times are given in.
+        with psutil.Popen(["sleep", "0"]) as marker:
+            began, began_at = time.perf_counter(), marker.create_time()
+        run = up(profile, "--workers", count)
+        returned, name = time.perf_counter() - began, run.path.name
+        started = max(psutil.Process(p.pid).create_time() for p in read_status(run).processes) - began_at
+        rounds.append((started, returned, timed(rlaunch, "status", name), timed(rlaunch, "down", name)))
+    return dict(zip(("started", "up", "status", "down"), map(median, zip(*rounds, strict=True)), strict=True))
 
 
-def tmuxp_seconds(tmuxp: str, scratch: Path, count: int) -> float:
-    """A window for each process, as rlaunch makes. Its shell reads no start-up file, which favours it."""
+def tmuxp_seconds(tmuxp: str, scratch: Path, count: int, shell: str) -> float:
+    """A window for each process, as rlaunch makes. tmuxp returns once it has typed the commands."""
     windows = [{"window_name": f"job-{index}", "panes": ["sleep 600"]} for index in range(count)]
     workspace, socket = scratch / "workspace.json", str(scratch / "tmux")
     workspace.write_text(json.dumps({"session_name": "benchmark", "windows": windows}))
-    (scratch / "tmux.conf").write_text("set -g default-command 'bash --norc --noprofile'\n")
+    (scratch / "tmux.conf").write_text(f"set -g default-command '{shell}'\n")
     command = [tmuxp, "load", "-d", "-S", socket, "-f", scratch / "tmux.conf", workspace]
     try:
         return timed(subprocess.run, command, check=True, capture_output=True)
@@ -57,9 +63,11 @@ def main() -> None:
         profile.write_text("processes: {job: {command: sleep 600, count: '{workers}'}}")
         ten, few, many = (life_cycle(profile, count, repeats) for count, repeats in ((10, REPEATS), (8, 3), (80, 3)))
         report("status", ten["status"], "import torch", typical(subprocess.run, [sys.executable, "-c", "import torch"]))
-        baseline = median(tmuxp_seconds(options.tmuxp, scratch, 10) for _ in range(REPEATS))
-        report("up, 10 processes", ten["up"], "tmuxp load", baseline)
-        for command in few:
+        for label, shell in {"tmuxp, login shell": "", "tmuxp, bare shell": "bash --norc --noprofile"}.items():
+            baseline = median(tmuxp_seconds(options.tmuxp, scratch, 10, shell) for _ in range(3))
+            report("10 processes have started", ten["started"], label, baseline)
+            report("up has also seen them stay alive", ten["up"], label, baseline)
+        for command in ("up", "status", "down"):
             report(f"{command}, 80 processes", many[command], "8 processes", few[command])
 
         run = up("cartpole-a3c", "--mode", "child", "--steps", 20_000)

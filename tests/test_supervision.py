@@ -291,3 +291,11 @@ def test_a_copy_of_a_live_run_has_no_power_over_its_original(cli):
 def test_restart_always_repeats_a_process_that_succeeds(cli):
     cli.up(cli.profile(job={"command": "true", "restart": "always"}))
     assert cli.until(lambda status: status["by_name"]["job"]["restarts"] > 6)["state"] == "running"
+
+
+def test_closing_one_window_restarts_its_process_in_a_new_one(cli):
+    cli.up(cli.profile(job=STEADY), mode="tmux")
+    old, tmux = cli.process("job")["pid"], ["tmux", "-S", cli.status()["tmux_socket"]]
+    subprocess.run([*tmux, "kill-window", "-t", "=job"], check=True)
+    cli.until_restarted("job", old)
+    assert subprocess.check_output([*tmux, "list-windows", "-F", "#W"], text=True).split() == ["overview", "job"]

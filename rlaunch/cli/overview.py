@@ -2,9 +2,9 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
-from rlaunch.cli.dashboard import Dashboard
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 
@@ -12,4 +12,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.pop("COLUMNS", None)  # the caller's describe another terminal
     os.environ.pop("LINES", None)
+    time.sleep(0.5)  # the run's own processes get the CPU first
+    from rlaunch.cli.dashboard import Dashboard
+
     Dashboard(RunDir(Path(os.environ[KEEPER_MARK])), can_quit=False).run_until_quit()

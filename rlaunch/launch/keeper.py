@@ -131,7 +131,7 @@ def main() -> None:
         while not signals and not run.outcome.path.exists():
             keeper.tend()
             tree.reap()
-            time.sleep(0.25 if keeper.record.working else 0.05 + 0.001 * len(keeper.started))
+            time.sleep(0.25 if keeper.record.working else 0.02 + 0.001 * len(keeper.started))
         if signals:
             run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
     except BackendError as error:

@@ -4,8 +4,8 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from typing import NamedTuple
 from rlaunch.launch import tree
 from rlaunch.launch.keeper_start import KeeperGuard
 from rlaunch.launch.pulse import touch
-from rlaunch.launch.terminal import Terminal
+from rlaunch.launch.terminal import Pane, Terminal
 from rlaunch.launch.vitals import Vitals
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import last_error
-from rlaunch.runs.marks import KEEPER_MARK, RUN_MARK
+from rlaunch.runs.marks import RUN_MARK
 from rlaunch.runs.records import END_STATES, Process, ProcessRecord, ProcessState
 from rlaunch.runs.rundir import RunDir
 
@@ -62,7 +62,6 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._request_stop)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGWINCH, lambda *_: self.terminal.resize())
 
     def _request_stop(self, number: int, _frame: object = None) -> None:
         self._stop_signal = self._stop_signal or number
@@ -75,12 +74,15 @@ class Supervisor:
     def _pause(self, seconds: float) -> None:
         """Every wait goes through here, so that output flows and the pulse never stops."""
         self.terminal.pump(seconds, self._wake)
+        if self.terminal.pane_was_closed:
+            self._request_stop(signal.SIGHUP)
         codes, self._has_children = tree.reap()
         if self._child and self._child.pid in codes:
             self._child.returncode = codes[self._child.pid]
         if time.monotonic() >= self._next_chores:
             self._next_chores = time.monotonic() + 1
             touch(self.run.pulse(self.process.name))
+            self.terminal.resize()
             if self._is_dismissed():
                 self._request_stop(signal.SIGTERM)
             elif not self._stop_signal:
@@ -129,7 +131,7 @@ class Supervisor:
         vitals = Vitals(self.run, self.process, self.terminal, child.pid)
         timeout, next_check = self.process.stall_timeout or float("inf"), 0.0
         while child.returncode is None and not self._stop_signal:
-            interval = 0.05 + min(vitals.age / 10, 0.2) if self.record.state == "starting" else 0.5
+            interval = 0.03 + min(vitals.age / 20, 0.2) if self.record.state == "starting" else 0.5
             self._pause(interval)
             if vitals.age < next_check or child.returncode is not None:
                 continue
@@ -229,13 +231,29 @@ class Supervisor:
             self._set_state("stopped")
 
 
-def main(name: str) -> None:
-    run = RunDir(Path(os.environ[KEEPER_MARK]))
+def _become_supervisor(run: RunDir, name: str, pane: Pane | None) -> None:
+    os.setsid()
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the keeper's lock and ports
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"rlaunch:{name}")
+    if pane:
+        device = os.open(pane.device, os.O_RDWR | os.O_NOCTTY)
+        os.dup2(device, 0)
+        os.dup2(device, 1)
+        os.environ["TERM"] = pane.term
     process, record = run.spec(name).read(), run.record(name).read()
     if process and not (record and record.state in END_STATES) and (lock := try_lock(run.pulse(name))):
         with lock:
             Supervisor(run, process).supervise()
 
 
-if __name__ == "__main__":
-    main(sys.argv[1])
+def fork_supervisor(run: RunDir, name: str, pane: Pane | None) -> Identity:
+    """A fork of the keeper starts in a millisecond, where a new interpreter takes a hundred."""
+    if pid := os.fork():
+        return Identity.of(pid)
+    try:
+        _become_supervisor(run, name, pane)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

@@ -8,6 +8,7 @@ import termios
 import time
 import tty
 from contextlib import suppress
+from typing import NamedTuple
 
 from rlaunch.runs.logs import LogWriter
 from rlaunch.runs.records import Process
@@ -16,6 +17,11 @@ from rlaunch.runs.rundir import RunDir
 RECENT_BYTES = 32 * 1024
 _DEBUGGER_PROMPT = re.compile(rb"(\(+Pdb\+*\)+|ipdb>) ")
 _INPUT_FLAGS, _OUTPUT_FLAGS = 0, 1
+
+
+class Pane(NamedTuple):
+    device: str
+    term: str
 
 
 class Terminal:
@@ -37,7 +43,7 @@ class Terminal:
         self._keyboards = []
         with suppress(OSError):  # some file systems have no named pipes
             self._keyboards.append(os.open(run.keyboard(process.name), os.O_RDWR | os.O_NONBLOCK))
-        self.has_pane = os.isatty(0)
+        self.has_pane, self.pane_was_closed = os.isatty(0), False
         if self.has_pane:
             tty.setraw(0)
             modes = termios.tcgetattr(0)
@@ -96,9 +102,10 @@ class Terminal:
             with suppress(OSError):
                 if source == self._master:
                     self._copy_output()
-                elif not (keys := os.read(source, 4096)):
+                elif source == 0 and not os.isatty(0):  # a terminal that was hung up is one no longer
                     self._keyboards.remove(source)
-                elif source != wake:
+                    self.has_pane, self.pane_was_closed = False, True
+                elif (keys := os.read(source, 4096)) and source != wake:
                     os.write(self._master, keys)
         return self._master in readable
 

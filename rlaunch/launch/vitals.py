@@ -13,7 +13,7 @@ from rlaunch.runs.rundir import RunDir
 
 # With no condition to wait for, a program is ready once its imports are likely over:
 # it has been asleep for a moment, or has kept busy for some seconds without dying.
-SETTLED_ASLEEP_SECONDS = 0.4
+SETTLED_ASLEEP_SECONDS = 0.25
 SETTLED_BUSY_SECONDS = 5.0
 
 

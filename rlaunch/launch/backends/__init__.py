@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from rlaunch.launch.keeper_start import own_module_argv
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
@@ -23,10 +22,6 @@ class Backend(Protocol):
         """Remove that place, even if the run's directory no longer says where it is."""
 
 
-def supervisor_argv(name: str) -> list[str]:
-    return own_module_argv("rlaunch.launch.supervisor", name)
-
-
 def backend_for(run: RunDir, manifest: Manifest) -> Backend:
     if manifest.mode == "tmux":
         from rlaunch.launch.backends.tmux import TmuxBackend
@@ -34,4 +29,4 @@ def backend_for(run: RunDir, manifest: Manifest) -> Backend:
         return TmuxBackend(run, manifest)
     from rlaunch.launch.backends.detached import DetachedBackend
 
-    return DetachedBackend()
+    return DetachedBackend(run)

@@ -1,29 +1,34 @@
 """The `tmux` mode: a server for each run, with a window for each process.
 
 A server of its own has no stale environment, no user's options and no neighbour to harm. Panes are started
-from argument lists, never through a shell, and find their run through the server's environment.
+from argument lists, never through a shell, and hold none of the user's text.
 """
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import libtmux
 from libtmux.exc import LibTmuxException
 
 from rlaunch.basics import RunError
-from rlaunch.launch.backends import BackendError, supervisor_argv
+from rlaunch.launch.backends import BackendError
 from rlaunch.launch.keeper_start import own_module_argv
 from rlaunch.launch.shutdown import close_tmux
+from rlaunch.launch.supervisor import fork_supervisor
+from rlaunch.launch.terminal import Pane
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest, TmuxRecord
 from rlaunch.runs.rundir import RunDir
 
 OVERVIEW = "overview"
 MAX_CHAIN_BYTES = 12_000  # tmux refuses a command line of more than 16 KiB
+# It only keeps the pane open. The supervisor uses the pane's terminal from outside.
+_PANE_HOLDER = [shutil.which("sleep", path=os.defpath) or "sleep", str(2**31 - 1)]
+_PANE_FORMAT = "#{pane_tty} #{default-terminal}"
 _HELP = " Shift+Left/Right: move | #{prefix} w: list | F12 or #{prefix} d: detach (run goes on)"
 _SETUP = [
-    ["set", "-g", "remain-on-exit", "on"],
     ["set", "-g", "allow-rename", "off"],
     ["set", "-g", "history-limit", "5000"],
     ["set", "-g", "mouse", "on"],
@@ -86,8 +91,9 @@ class TmuxBackend:
         commands = []
         for name in names:
             place = ["-k", "-t", windows[name]] if name in windows else ["-t", "$0:"]
-            commands.append(["new-window", "-d", *place, "-n", name, "-P", "-F", "#{pane_pid}", *supervisor_argv(name)])
-        return {name: Identity.of(int(pid)) for name, pid in zip(names, _call(server, commands), strict=True)}
+            commands.append(["new-window", "-d", *place, "-n", name, "-P", "-F", _PANE_FORMAT, *_PANE_HOLDER])
+        panes = (Pane(*line.split()) for line in _call(server, commands))
+        return {name: fork_supervisor(self._run, name, pane) for name, pane in zip(names, panes, strict=True)}
 
     def was_closed(self) -> bool:
         return self._record is not None and not self._record.server.is_alive()
