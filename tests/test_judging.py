@@ -81,7 +81,7 @@ def test_compare_in_tensorboard(swept):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     eventually(lambda: {"s-1/.", "s-2/."} <= set(json.load(opener.open(f"{url}data/runs"))))
     board.send_signal(signal.SIGINT)
-    assert board.wait() == 0
+    assert board.wait(30) == 0
 
 
 def test_eval_repeats_exactly_and_works_on_a_copied_directory(swept, tmp_path):

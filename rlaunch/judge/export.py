@@ -3,7 +3,7 @@
 import csv
 import signal
 import tempfile
-import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -71,7 +71,9 @@ def serve_tensorboard(runs: Sequence[RunDir], announce: Callable[[str], object])
         board = TensorBoard()
         port = ports.choose(["tb"])["tb"]
         board.configure(logdir_spec=",".join(entries), host="127.0.0.1", port=port, load_fast="false")
-        announce(f"TensorBoard: {board.launch()}  (Ctrl-C ends it)")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+            signal.signal(number, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+            announce(f"TensorBoard: {board.launch()}  (Ctrl-C ends it)")
+            while True:
+                time.sleep(0.5)
