@@ -1,9 +1,12 @@
-"""What every layer shares: errors meant for the user, and `module:name` references."""
+"""What every layer shares: errors meant for the user, requests to stop, and `module:name` references."""
 
 import difflib
 import importlib
+import signal
 from collections.abc import Iterable
 from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class UserError(Exception):
@@ -28,6 +31,14 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     if not names:
         return "There are none."
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def catch_signals(numbers: Iterable[int]) -> list[int]:
+    """A list that these signals are added to as they come, so that a loop can stop where it is safe."""
+    caught: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda received, _frame: caught.append(received))
+    return caught
 
 
 def import_object(reference: str) -> Any:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import typer
 
+from rlaunch.basics import STOP_SIGNALS, catch_signals
 from rlaunch.cli import output, views
 from rlaunch.cli.following import Follower
 from rlaunch.launch.shutdown import stop_run
@@ -30,14 +31,6 @@ def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
             console.print(line, soft_wrap=True)
     if failed:
         raise typer.Exit(1)
-
-
-def _catch_signals(*numbers: int) -> list[int]:
-    caught: list[int] = []
-    for number in numbers:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # honour `nohup`
-            signal.signal(number, lambda received, _frame: caught.append(received))
-    return caught
 
 
 def _describe_start(status: RunStatus) -> str:
@@ -73,7 +66,8 @@ def _stay(run: RunDir, follower: Follower, signals: list[int]) -> None:
 def accompany(planned: Planned, as_json: bool) -> None:
     run, manifest = planned.run, planned.manifest
     name = shlex.quote(manifest.name)
-    signals = _catch_signals(signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (manifest.mode == "child"))
+    stops_on_hang_up = manifest.mode == "child" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # honour `nohup`
+    signals = catch_signals(STOP_SIGNALS if stops_on_hang_up else (signal.SIGINT, signal.SIGTERM))
     for notice in planned.notices:
         output.note(notice)
     if manifest.mode == "child":

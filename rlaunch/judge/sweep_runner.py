@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rlaunch.basics import UserError
+from rlaunch.basics import UserError, catch_signals
 from rlaunch.config.load import flag_overrides
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
@@ -90,8 +90,7 @@ class Queue:
         return True
 
     def work(self) -> None:
-        signals: list[int] = []  # so that we never die halfway through starting a run
-        signal.signal(signal.SIGTERM, lambda received, _frame: signals.append(received))
+        signals = catch_signals([signal.SIGTERM])  # so that we never die halfway through starting a run
         while (self._waiting or self._leases) and not signals:
             self._leases = [lease for lease in self._leases if is_live(lease.run)]
             tree.reap()

@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlaunch.basics import STOP_SIGNALS, catch_signals
 from rlaunch.launch import tree
 from rlaunch.launch.backends import BackendError, backend_for
 from rlaunch.launch.pulse import FROZEN_SECONDS, Stillness, modified
@@ -122,9 +123,7 @@ class Keeper:
 
 def main() -> None:
     run = RunDir(Path(os.environ[KEEPER_MARK]))
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda received, _frame: signals.append(received))
+    signals = catch_signals(STOP_SIGNALS)
     keeper = Keeper(run)
     try:
         run.keeper.write(keeper.record)

@@ -3,7 +3,6 @@
 import math
 import os
 import secrets
-import signal
 import sys
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from rlaunch.algos.agent import Agent, make_agent
 from rlaunch.algos.networks import Normaliser
 from rlaunch.algos.optimizers import learning_rate_at, make_optimizer
-from rlaunch.basics import RunError
+from rlaunch.basics import STOP_SIGNALS, RunError, catch_signals
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Array, Env
@@ -124,9 +123,7 @@ class Server:
 
 def _serve(run: RunDir) -> int:
     server = Server(run, stored_profile(run))
-    journal, heart, signals = server.journal, Heart(run, "ps", "cpu"), list[int]()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda received, _frame: signals.append(received))
+    journal, heart, signals = server.journal, Heart(run, "ps", "cpu"), catch_signals(STOP_SIGNALS)
     tune_process()
     if not run.saved_steps():
         server.save()
