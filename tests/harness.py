@@ -160,9 +160,12 @@ class Pane:
     def __init__(self, cli, argv, size=(80, 24), env=None):
         self._env = cli._environ(env)
         self.socket = str(Path(cli.env["TMUX_TMPDIR"]) / uuid.uuid4().hex[:8])
+        # tmux 3.3 sometimes never collects a pane's exit status, so a shell writes it down.
+        self._status = Path(f"{self.socket}.status")
+        argv = ["sh", "-c", 'trap : INT; "$@"; echo $? > "$0"', self._status, "env", *argv]
         self.tmux(
             "-f", os.devnull, "set", "-g", "remain-on-exit", "on", ";", "set", "-g", "status", "off", ";",
-            "new-session", "-d", "-x", size[0], "-y", size[1], "-c", cli.folder, "env", *argv,
+            "new-session", "-d", "-x", size[0], "-y", size[1], "-c", cli.folder, *argv,
         )  # fmt: skip
 
     def tmux(self, *arguments):
@@ -186,7 +189,7 @@ class Pane:
         self.tmux("send-keys", *keys)
 
     def exit_status(self):
-        return int(eventually(lambda: self.tmux("display", "-p", "#{pane_dead_status}").strip()))
+        return int(eventually(lambda: self._status.exists() and self._status.read_text()))
 
     def close(self):
         self.tmux("kill-server")
