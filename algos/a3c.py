@@ -29,19 +29,18 @@ class A3C(Agent):
         logits, _, state = self(observations[None], starts[None], state)
         return logits[0], state
 
+    def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each value is from its target, and what each action is credited with."""
+        gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
+        advantage = losses.advantages(rollout.rewards, values, rollout.starts[1:], rollout.truncated, gamma, gae_lambda)
+        return advantage, advantage
+
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         settings = self.settings
         logits, features, _ = self(rollout.observations, rollout.starts, rollout.state)
         values = self.critic(features).squeeze(-1)
-        advantage = losses.advantages(
-            rollout.rewards,
-            values,
-            rollout.starts[1:],
-            rollout.truncated,
-            settings.gamma,
-            settings.gae_lambda,
-        )
-        credit = losses.standardised(advantage) if settings.normalise_advantages else advantage
+        advantage, credit = self._advantages(rollout, logits[:-1].detach(), values.detach())
+        credit = losses.standardised(credit) if settings.normalise_advantages else credit
         policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit)
         value_loss = losses.critic_loss(values, advantage)
         total = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy

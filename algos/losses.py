@@ -1,7 +1,21 @@
-"""Actor-critic mathematics as pure functions of time-major tensors."""
+"""The mathematics of learning as pure functions of time-major tensors."""
 
 import torch
 from torch import Tensor
+
+RESCALE_SLOPE = 1e-3
+
+
+def _errors(rewards: Tensor, values: Tensor, discounts: Tensor, truncated: Tensor) -> Tensor:
+    return (rewards + discounts * values[1:] - values[:-1]) * ~truncated
+
+
+def _accumulate(terms: Tensor, traces: Tensor) -> Tensor:
+    """x_t + trace_t (x_{t+1} + trace_{t+1} (...)), in place."""
+    rows, factors = terms.unbind(), traces.unbind()
+    for t in reversed(range(len(rows) - 1)):
+        rows[t].addcmul_(factors[t], rows[t + 1])
+    return terms
 
 
 @torch.no_grad()
@@ -15,11 +29,72 @@ def advantages(
     `values` is [T+1, B]; the other tensors and the result are [T, B].
     """
     discounts = gamma * ~ended
-    result = (rewards + discounts * values[1:] - values[:-1]) * ~truncated
-    rows, traces = result.unbind(), (discounts * gae_lambda).unbind()
-    for t in reversed(range(len(rows) - 1)):
-        rows[t].addcmul_(traces[t], rows[t + 1])
-    return result
+    return _accumulate(_errors(rewards, values, discounts, truncated), discounts * gae_lambda)
+
+
+@torch.no_grad()
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    discounts: Tensor,
+    truncated: Tensor,
+    rho: Tensor,
+    c: Tensor,
+    trace_lambda: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al. 2018, equation 1): v_t - V_t = rho_t d_t + gamma lambda c_t (v_{t+1} - V_{t+1}).
+
+    Returns that, and the policy's advantage rho_t (d_t + gamma lambda (v_{t+1} - V_{t+1})). `rho` and `c` are
+    the clipped importance ratios, and `discounts` are 0 where an episode ends. Shapes are as for `advantages`.
+    """
+    errors, traces = _errors(rewards, values, discounts, truncated), discounts * trace_lambda
+    corrections = _accumulate(rho * errors, traces * c)
+    errors[:-1] += traces[:-1] * corrections[1:]
+    return corrections, rho * errors
+
+
+@torch.no_grad()
+def n_step_returns(rewards: Tensor, values: Tensor, discounts: Tensor, truncated: Tensor, n: int) -> Tensor:
+    """r_t + gamma r_{t+1} + ... + gamma^n V_{t+n}, with fewer rewards where the rollout or a time limit ends.
+
+    Shapes are as for `advantages`. A truncated step's return is its own value.
+    """
+    returns = values.clone()
+    for _ in range(min(n, len(rewards))):
+        returns[:-1] = torch.where(truncated, values[:-1], rewards + discounts * returns[1:])
+    return returns[:-1]
+
+
+def rescale(values: Tensor) -> Tensor:
+    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al. 2018)."""
+    return values.sign() * ((values.abs() + 1).sqrt() - 1) + RESCALE_SLOPE * values
+
+
+def unscale(rescaled: Tensor) -> Tensor:
+    """The inverse of h, in a form that subtracts no nearly equal numbers."""
+    shifted = rescaled.abs() + 1 + RESCALE_SLOPE
+    root = 2 * shifted / (1 + (1 + 4 * RESCALE_SLOPE * shifted).sqrt())
+    return rescaled.sign() * (root.square() - 1)
+
+
+def pick(scores: Tensor, actions: Tensor) -> Tensor:
+    """Each action's entry of `[..., actions]`."""
+    return scores.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def entropy(log_policy: Tensor) -> Tensor:
+    return -(log_policy.exp() * log_policy).sum(-1).mean()
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's -min(ratio A, clip(ratio, 1 - e, 1 + e) A) (Schulman et al. 2017, equation 7)."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """The mean squared error, with no gain from moving further than `clip` from the old value."""
+    near = values if clip is None else old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (near - returns).square()).mean()
 
 
 def standardised(advantage: Tensor) -> Tensor:
@@ -35,5 +110,4 @@ def critic_loss(values: Tensor, advantage: Tensor) -> Tensor:
 def policy_loss_and_entropy(logits: Tensor, actions: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
     """The means of -A_t log pi(a_t) and of the entropy. `logits` is [T, B, actions]; the rest [T, B]."""
     log_policy = logits.log_softmax(-1)
-    taken = log_policy.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-    return -(taken * advantage).mean(), -(log_policy.exp() * log_policy).sum(-1).mean()
+    return -(pick(log_policy, actions) * advantage).mean(), entropy(log_policy)

@@ -1,5 +1,6 @@
 """Layers that agents share."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import TypeVar
 
@@ -34,10 +35,13 @@ class Normaliser(nn.Module):
         self.register_buffer("shift", torch.zeros(spaces.shape))
 
     def calibrate(self, samples: Tensor) -> None:
-        """Images lose their static background; vectors get about unit variance in each feature."""
+        """Images lose their static background; vectors get about unit variance in each feature.
+
+        An image is scaled as a whole, and within a limit: in Pong nearly every pixel is constant.
+        """
         samples = samples.float()
         if self._is_image:
-            self.scale.fill_(1 / 16)
+            self.scale.fill_(1 / max(16, float(samples.var(0).mean().sqrt())))
         else:
             deviation = samples.std(0)
             self.scale.copy_(torch.where(deviation > 1e-6, 1 / deviation, 1.0))
@@ -62,8 +66,33 @@ class Convolution(nn.Conv2d):
         return functional.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1), self.bias)
 
 
+class ImpalaStage(nn.Module):
+    """A convolution, pooling and two residual blocks (Espeholt et al. 2018), on `[N, height, width, channels]`."""
+
+    def __init__(self, inputs: int, channels: int) -> None:
+        super().__init__()
+        self.entry = orthogonal(nn.Conv2d(inputs, channels, 3, padding=1), 1.0)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.ReLU(),
+                orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 1.0),
+                nn.ReLU(inplace=True),
+                orthogonal(nn.Conv2d(channels, channels, 3, padding=1), 0.5),
+            )
+            for _ in range(2)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = functional.max_pool2d(self.entry(images.permute(0, 3, 1, 2)), 3, stride=2, padding=1)
+        for block in self.blocks:
+            features = block(features).add_(features)
+        return features.permute(0, 2, 3, 1)
+
+
 class Encoder(nn.Module):
     """Observations `[T, B, ...]` to features `[T, B, size]`."""
+
+    mixed_precision = False
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
@@ -71,6 +100,7 @@ class Encoder(nn.Module):
         self.normaliser = Normaliser(spaces)
         self.convolutions = nn.Sequential()
         self.size = spaces.shape[-1]
+        self.shapes = [spaces.shape]  # before and after each of `settings.convolutions`
         if spaces.is_image:
             height, width, channels = spaces.shape
             for layer in settings.convolutions:
@@ -82,15 +112,25 @@ class Encoder(nn.Module):
                 )
                 if min(height, width) < 1:
                     raise UserError("agent.convolutions shrink the image to nothing. Raise env.size.")
+                self.shapes.append((height, width, channels))
+            for stage_channels in settings.impala:
+                self.convolutions.append(ImpalaStage(channels, stage_channels))
+                height, width, channels = (height + 1) // 2, (width + 1) // 2, stage_channels
+            if settings.impala:
+                self.convolutions.append(activation())
             self.size = height * width * channels
         self.dense = nn.Sequential()
         for units in settings.dense:
             self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation())
             self.size = units
 
+    def encode(self, normalised: Tensor) -> Tensor:
+        """`[N, ...]` to `[N, size]`. Mixed precision ends here: memories, heads and losses need every bit."""
+        with torch.autocast(normalised.device.type, torch.bfloat16) if self.mixed_precision else nullcontext():
+            return self.dense(self.convolutions(normalised).flatten(1)).float()
+
     def forward(self, observations: Tensor) -> Tensor:
-        features = self.normaliser(observations.flatten(0, 1))
-        return self.dense(self.convolutions(features).flatten(1)).unflatten(0, observations.shape[:2])
+        return self.encode(self.normaliser(observations.flatten(0, 1))).unflatten(0, observations.shape[:2])
 
 
 class Memory(nn.Module):

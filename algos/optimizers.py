@@ -46,18 +46,18 @@ class Adam:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         for name, tensor in self.tensors().items():
-            if name in state:  # a resume may change the optimizer
+            if name in state and state[name].shape == tensor.shape:  # a resume may change the optimizer
                 tensor.copy_(state[name])
 
 
 class _Matrix:
     """One weight matrix within the flat vector, with its gradient's covariance along each side."""
 
-    def __init__(self, offset: int, rows: int, columns: int) -> None:
+    def __init__(self, offset: int, rows: int, columns: int, device: torch.device) -> None:
         self._span, self._shape = slice(offset, offset + rows * columns), (rows, columns)
         sides = [side for side in (0, 1) if 1 < self._shape[side] <= MAX_ROTATED_SIDE]
-        self.covariances = {side: torch.zeros(self._shape[side], self._shape[side]) for side in sides}
-        self.bases = {side: torch.eye(self._shape[side]) for side in sides}
+        self.bases = {side: torch.eye(self._shape[side], device=device) for side in sides}
+        self.covariances = {side: torch.zeros_like(basis) for side, basis in self.bases.items()}
 
     def view(self, flat: Tensor) -> Tensor:
         return flat[self._span].view(self._shape)
@@ -73,7 +73,8 @@ class _Matrix:
         for side, covariance in self.covariances.items():
             # The ridge keeps the solver away from denormal numbers, on which it can fail to converge.
             scaled = covariance / covariance.diagonal().max().clamp(min=1e-30)
-            self.bases[side].copy_(torch.linalg.eigh(scaled + 1e-6 * torch.eye(len(scaled))).eigenvectors)
+            scaled.diagonal().add_(1e-6)
+            self.bases[side].copy_(torch.linalg.eigh(scaled).eigenvectors)
 
     def rotate(self, flat: Tensor, back: bool) -> None:
         result = target = self.view(flat)
@@ -94,7 +95,7 @@ class Soap(Adam):
         self._matrices, offset = [], 0
         for shape in shapes:
             if len(shape) > 1:
-                self._matrices.append(_Matrix(offset, shape[0], shape.numel() // shape[0]))
+                self._matrices.append(_Matrix(offset, shape[0], shape.numel() // shape[0], weights.device))
             offset += shape.numel()
 
     def _rotate(self, flat: Tensor, back: bool = False) -> Tensor:

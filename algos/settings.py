@@ -8,7 +8,16 @@ from msgspec.structs import force_setattr
 from rlaunch.basics import suggest
 from rlaunch.fields import Fraction, Positive, Section, Size, Weight
 
-BUILT_IN_AGENTS = {"a3c": "rlaunch.algos.a3c:A3C", "feudal": "rlaunch.algos.feudal:FeUdal"}
+BUILT_IN_AGENTS = {
+    "a3c": "rlaunch.algos.a3c:A3C",
+    "feudal": "rlaunch.algos.feudal:FeUdal",
+    "ppo": "rlaunch.algos.ppo:PPO",
+    "r2d2": "rlaunch.algos.r2d2:R2D2",
+    "vtrace": "rlaunch.algos.vtrace:VTrace",
+    "random": "rlaunch.algos.agent:RandomAgent",
+}
+Loop = Literal["asynchronous", "synchronous", "central"]
+_LOOPS: dict[str, Loop] = {"ppo": "synchronous", "r2d2": "central", "vtrace": "central"}
 Momentum = Annotated[float, Meta(ge=0, lt=1)]
 
 
@@ -30,9 +39,50 @@ class FeudalSettings(Section, frozen=True):
     manager_rate: Weight = 1.0
 
 
+class CuriositySettings(Section, frozen=True):
+    variant: Literal["none", "action", "state", "stateAenc"] = "none"
+    convolutions: tuple[Convolution, ...] | None = None
+    hidden: Size = 256
+    loss_weight: Weight = 10.0
+    forward_share: Fraction = 0.2
+    detach_features: bool = False
+    bonus_weight: Weight | None = None
+    standardise_bonus: bool = False
+    game_reward: bool = True
+    negative_reward: bool = True
+
+
+class PpoSettings(Section, frozen=True):
+    epochs: Size = 3
+    minibatches: Size = 8
+    clip: Positive = 0.2
+    value_clip: Positive | None = 0.2
+    scale_rewards: bool = True
+    feature_matching_weight: Weight = 0.002
+
+
+class R2d2Settings(Section, frozen=True):
+    burn_in: Annotated[int, Meta(ge=0, le=10_000)] = 40
+    n_step: Size = 5
+    head: Size = 512
+    recurrent: bool = True
+    target_every: Size = 2500
+    priority_max_share: Fraction = 0.9
+    epsilon: Fraction = 0.4
+    epsilon_spread: Weight = 7.0
+    evaluation_envs: Annotated[int, Meta(ge=0, le=4096)] = 1
+    evaluation_epsilon: Fraction = 0.001
+
+
+class VTraceSettings(Section, frozen=True):
+    rho_clip: Positive = 1.0
+    trace_clip: Positive = 1.0
+
+
 class AgentSettings(Section, frozen=True):
     name: str = "a3c"
     convolutions: tuple[Convolution, ...] = (Convolution(16, 6, 3), Convolution(32, 3, 2))
+    impala: tuple[Size, ...] = ()
     dense: tuple[Size, ...] = (128,)
     activation: Literal["relu", "elu"] = "relu"
     memory: Size = 128
@@ -48,7 +98,15 @@ class AgentSettings(Section, frozen=True):
     normalise_advantages: bool = False
     reduction: Literal["mean", "sum"] = "mean"
     feudal: FeudalSettings = FeudalSettings()
+    curiosity: CuriositySettings = CuriositySettings()
+    ppo: PpoSettings = PpoSettings()
+    r2d2: R2d2Settings = R2d2Settings()
+    vtrace: VTraceSettings = VTraceSettings()
     options: dict[str, Any] = {}
+
+    @property
+    def loop(self) -> Loop:
+        return _LOOPS.get(self.name, "asynchronous")
 
     def __post_init__(self) -> None:
         if self.name.strip().lower() in BUILT_IN_AGENTS:
@@ -58,6 +116,8 @@ class AgentSettings(Section, frozen=True):
                 f"name '{self.name}' is neither a built-in agent nor `module:name`. "
                 + suggest(self.name, BUILT_IN_AGENTS)
             )
+        if self.name == "ppo" and self.rollout < self.ppo.minibatches:
+            raise ValueError(f"rollout must be at least ppo.minibatches, which is {self.ppo.minibatches}. Raise it.")
 
 
 class OptimizerSettings(Section, frozen=True):

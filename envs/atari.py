@@ -8,7 +8,7 @@ import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from PIL import Image
 
-from rlaunch.envs.base import Array
+from rlaunch.envs.base import Array, Game
 from rlaunch.envs.images import shrink
 from rlaunch.envs.settings import EnvSettings
 
@@ -43,7 +43,7 @@ def known_ids() -> list[str]:
     return [form.format(name) for name in names for form in forms]
 
 
-class AtariGame:
+class AtariGame(Game):
     def __init__(self, rules: Rules, settings: EnvSettings, seed: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         fixed_skip = len(rules.skips) == 1
@@ -82,6 +82,3 @@ class AtariGame:
 
     def render(self) -> Array:
         return self._ale.getScreenRGB()
-
-    def close(self) -> None:
-        pass

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from PIL import Image
 
 from rlaunch.basics import UserError, import_object, suggest
-from rlaunch.envs import atari, tasks
-from rlaunch.envs.base import Array
+from rlaunch.envs import atari, families, tasks
+from rlaunch.envs.base import Array, Game
 from rlaunch.envs.images import shrink
 from rlaunch.envs.settings import EnvSettings
 
@@ -28,11 +28,11 @@ def _create(env_id: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
     try:
         return gymnasium.make(name, disable_env_checker=True, **options)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
-        known = {*gymnasium.registry, *atari.known_ids()}
+        known = {*gymnasium.registry, *atari.known_ids(), *families.known_ids()}
         raise UserError(f"No environment has the id '{env_id}'. {suggest(name, known)}") from None
 
 
-class GymGame:
+class GymGame(Game):
     def __init__(self, settings: EnvSettings, seed: int, render: bool) -> None:
         self._env = _create(settings.id, settings.options)
         if render and self._env.render_mode is None and "rgb_array" in self._env.metadata["render_modes"]:

@@ -42,5 +42,77 @@ class DelayedWalk(gymnasium.Env[Array, Any]):
         return self._observe(), float(over and arrived), over, False, {}
 
 
+class Recall(gymnasium.Env[Array, Any]):
+    """The first observation shows one of `cues` cues. Naming it `delay` steps later earns 1."""
+
+    def __init__(self, cues: int = 4, delay: int = 6) -> None:
+        self.observation_space = spaces.Box(0, 1, (cues + 1,), np.float32)
+        self.action_space = spaces.Discrete(cues)
+        self._cues, self._delay, self._cue, self._time = cues, delay, 0, 0
+
+    def _observe(self) -> Array:
+        observation = np.zeros(self._cues + 1, np.float32)
+        observation[self._cue], observation[-1] = self._time == 0, self._time / self._delay
+        return observation
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._cue, self._time = int(self.np_random.integers(self._cues)), 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        over = self._time == self._delay
+        self._time += not over
+        return self._observe(), float(over and action == self._cue), over, False, {}
+
+
+class SparseMaze(gymnasium.Env[Array, Any]):
+    """From S to G within `limit` steps, for the only reward. Every floor cell has a pattern of its own.
+
+    The left half of the 12 x 24 image is the 3 x 3 cells around the agent. The right half is black, or
+    with `noise` shows static that no action affects.
+    """
+
+    PLAN = (
+        "#############",
+        "#S..#...#...#",
+        "#.#...#.#.#.#",
+        "#...###...#.#",
+        "###########.#",
+        "#G..#...#...#",
+        "#.#...#...#.#",
+        "#############",
+    )
+    MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+    CELL = 4
+
+    def __init__(self, noise: bool = False, limit: int = 100) -> None:
+        self.observation_space = spaces.Box(0, 255, (3 * self.CELL, 6 * self.CELL), np.uint8)
+        self.action_space = spaces.Discrete(len(self.MOVES))
+        self._noise, self._limit, self._place, self._time = noise, limit, (1, 1), 0
+        floor = np.kron([[cell != "#" for cell in row] for row in self.PLAN], np.ones((self.CELL, self.CELL), bool))
+        self._world = np.random.default_rng(0).integers(64, 256, floor.shape, np.uint8) * floor
+
+    def _observe(self) -> Array:
+        (row, column), cell = self._place, self.CELL
+        view = self._world[(row - 1) * cell : (row + 2) * cell, (column - 1) * cell : (column + 2) * cell]
+        beside = self.np_random.integers(0, 256, view.shape, np.uint8) if self._noise else np.zeros_like(view)
+        return np.concatenate([view, beside], 1)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place, self._time = (1, 1), 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        row, column = self._place[0] + self.MOVES[action][0], self._place[1] + self.MOVES[action][1]
+        if self.PLAN[row][column] != "#":
+            self._place = row, column
+        self._time += 1
+        arrived = self.PLAN[row][column] == "G"
+        return self._observe(), float(arrived), arrived, self._time == self._limit, {}
+
+
 def register() -> None:
-    gymnasium.register("rlaunch/DelayedWalk-v0", entry_point=f"{__name__}:DelayedWalk")
+    for task in (DelayedWalk, Recall, SparseMaze):
+        gymnasium.register(f"rlaunch/{task.__name__}-v0", entry_point=f"{__name__}:{task.__name__}")

@@ -1,0 +1,74 @@
+"""One level of Super Mario Bros., with the 14 actions and the repeat of Pathak et al. 2017."""
+
+import io
+from contextlib import redirect_stderr
+from typing import Any
+
+from PIL import Image
+
+from rlaunch.envs.base import Array, Game
+from rlaunch.envs.images import shrink
+from rlaunch.envs.settings import EnvSettings
+
+with redirect_stderr(io.StringIO()):  # old Gym prints advice that rlaunch's users cannot act on
+    from gym_super_mario_bros import SuperMarioBrosEnv
+    from nes_py import nes_env
+
+REPEAT = 6
+_A, _B, _UP, _DOWN, _LEFT, _RIGHT = 1, 2, 16, 32, 64, 128
+_ACTIONS = (_UP, _DOWN, *(way | keys for way in (0, _LEFT, _RIGHT) for keys in (0, _A, _B, _A | _B)))
+
+
+# nes-py computes with bytes from numpy arrays, which overflow since NumPy 2. These give wide integers.
+class _Rom(nes_env.ROM):  # type: ignore[misc]
+    @property
+    def header(self) -> Array:
+        return self.raw_data[:16].astype(int)
+
+
+class _Level(SuperMarioBrosEnv):  # type: ignore[misc]
+    def _ram_buffer(self) -> Any:
+        return memoryview(super()._ram_buffer())
+
+    def _get_info(self) -> dict[str, Any]:
+        return {"x_pos": self._x_position, "flag_get": self._flag_get}
+
+
+nes_env.ROM = _Rom
+
+
+class MarioGame(Game):
+    actions = len(_ACTIONS)
+
+    def __init__(self, level: str, settings: EnvSettings) -> None:
+        self._level = _Level(target=tuple(map(int, level.split("-"))))
+        self._size, self._distance, self._arrived = settings.size, 0, False
+
+    def _frame(self) -> Array:
+        return shrink(Image.fromarray(self._level.screen[..., 1]), self._size)  # green is near enough to grey
+
+    def reset(self) -> Array:
+        self._level.reset()
+        self._distance = 0
+        return self._frame()
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool]:
+        total = 0.0
+        for _ in range(REPEAT):
+            _, reward, over, info = self._level.step(_ACTIONS[action])
+            total += reward
+            if over:
+                break
+        if info["x_pos"] < 2**15:  # it wraps around at the left edge
+            self._distance = max(self._distance, info["x_pos"])
+        self._arrived = bool(info["flag_get"])
+        return self._frame(), total, over, False
+
+    def facts(self) -> dict[str, float]:
+        return {"distance": self._distance, "success": float(self._arrived)}
+
+    def render(self) -> Array:
+        return self._level.screen.copy()
+
+    def close(self) -> None:
+        self._level.close()
