@@ -4,7 +4,7 @@ steps: 2_000_000
 patience_steps: 400_000
 env:
   id: PongDeterministic-v4
-  batch: 12
+  batch: 10
   size: [40, 40]
 agent:
   name: a3c
@@ -21,13 +21,13 @@ agent:
   gamma: 0.99
   gae_lambda: 0.92
   value_weight: 3
-  entropy_weight: 0.01
+  entropy_weight: 0.005
   normalise_advantages: true
 optimizer:
   name: soap
-  learning_rate: 1.6e-3
+  learning_rate: 1.5e-3
   beta1: 0.8
-  half_rate_step: 700_000
+  half_rate_step: 1_000_000
   beta2: 0.99
   epsilon: 1e-7
   max_gradient_norm: 2

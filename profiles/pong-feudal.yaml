@@ -8,6 +8,7 @@ agent:
   rollout: 16
   gamma: 0.98
   gae_lambda: 0.88
+  entropy_weight: 0.01
   feudal:
     goal_size: 16
     embedding: 8

@@ -2,11 +2,13 @@
 
 import graphlib
 import re
+import shlex
 
 from rlaunch.basics import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
 from rlaunch.config.schema import BUILT_IN_KEYS, PROFILE_VERSION, SCRIPT_KEYS, Environ, Profile
+from rlaunch.envs.families import procgen_game
 
 _SHELL_OPERATORS = {"|", "||", "&&", "&", ">", ">>", "<", "2>&1", "2>", "&>"}
 _TYPOGRAPHY = re.compile(r"[\s=]([\u2018\u201c]|[\u2013\u2014](?=\w))")
@@ -23,6 +25,9 @@ def check_profile(profile: Profile, binder: Binder) -> None:
         if getattr(profile, key) != getattr(defaults, key):
             owner = "profiles with `processes`" if profile.built_in else "the built-in agents"
             binder.refuse((key,), f"applies only to {owner}. Remove it.")
+    if profile.built_in:
+        _check_training(profile, binder)
+    _check_slurm_options(profile, binder)
     _check_environ(profile.environ, binder, ("environ",))
     for name in profile.processes:
         _check_command(profile, name, binder)
@@ -41,6 +46,38 @@ def check_profile(profile: Profile, binder: Binder) -> None:
         binder.refuse(("processes", cycle[0], "after"), f"{' -> '.join(cycle)} is a circle. Break it.")
     if profile.processes and all(p.optional or p.count == 0 for p in profile.processes.values()):
         binder.refuse(("processes",), "at least one process must run and not be optional.")
+
+
+def _check_training(profile: Profile, binder: Binder) -> None:
+    env, agent, replay = profile.training_env, profile.agent, profile.replay
+    if env.augment == "random" and agent.name != "ppo":
+        binder.refuse(("env", "augment"), "'random' is part of PPO's network. Use `agent.name: ppo`, or another one.")
+    if env.augment == "recenter" and procgen_game(env.id) != "fruitbot":
+        binder.refuse(("env", "augment"), f"'recenter' finds fruitbot's robot, and {env.id} has none. Choose another.")
+    levels, holdout = env.procgen, profile.holdout
+    if holdout.episodes and levels.overlaps(holdout.start_level, holdout.num_levels):
+        first_free = levels.start_level + levels.num_levels
+        binder.refuse(("holdout", "start_level"), f"these levels are trained on. Start at {first_free} or later.")
+    if agent.name != "r2d2":
+        return
+    if agent.r2d2.evaluation_envs >= env.batch:
+        binder.refuse(("agent", "r2d2", "evaluation_envs"), f"leaves none to explore. Keep it below {env.batch}.")
+    if agent.rollout < 2:
+        binder.refuse(("agent", "rollout"), "R2D2 needs at least 2 steps.")
+    # Sequences that are still being played must not be overwritten before they are whole.
+    least = replay.warm_up + 4 * env.batch * (agent.rollout + agent.r2d2.burn_in)
+    if replay.capacity < least:
+        binder.refuse(("replay", "capacity"), f"is too small for replay.warm_up and env.batch. Raise it to {least:,}.")
+
+
+def _check_slurm_options(profile: Profile, binder: Binder) -> None:
+    for option in profile.slurm.options:
+        try:
+            is_option = shlex.split(option)[0].startswith("-")
+        except (ValueError, IndexError):
+            is_option = False
+        if not is_option:
+            binder.refuse(("slurm", "options"), f"'{option}' is no option of sbatch. Write it like --qos=high.")
 
 
 def _check_environ(environ: Environ, binder: Binder, key: Key) -> None:
@@ -75,6 +112,8 @@ def _check_command(profile: Profile, name: str, binder: Binder) -> None:
     for used in placeholders.used_by(profile, process):
         if used.startswith("vars.") and used[5:] not in profile.vars:
             binder.refuse(key, f"{{{used}}} is not under `vars`. {suggest(used[5:], profile.vars)}")
+        if used.startswith("host.") and placeholders.host_process(profile, used[5:]) is None:
+            binder.refuse(key, f"{{{used}}} names no process. {suggest(used[5:], profile.processes)}")
         if used in _NEEDED_KEYS and (profile.steps if used == "steps" else profile.env) is None:
             binder.refuse(key, f"{{{used}}} has no value. Set {_NEEDED_KEYS[used]}.")
 

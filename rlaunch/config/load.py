@@ -1,19 +1,21 @@
 """From a profile's name and the command line's overrides to a checked `Profile`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from yaml import Node, ScalarNode
+from yaml import MappingNode, Node, ScalarNode
 
 from rlaunch import profiles
 from rlaunch.basics import UserError, suggest
-from rlaunch.config import document
+from rlaunch.config import document, starter_kit
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.checks import check_profile
-from rlaunch.config.schema import Profile
+from rlaunch.config.schema import Profile, Workers
+from rlaunch.machine.cores import usable_core_count
+from rlaunch.machine.gpus import visible_gpus
 
 MAX_EXTENDS = 16
 SHIPPED = Path(profiles.__file__).parent
@@ -67,10 +69,19 @@ def locate(reference: str, extending: Path | None = None) -> Path:
     raise UserError(f"No profile or file is named '{reference}'. {suggest(reference, known)}")
 
 
-def _with_ancestors(path: Path) -> list[Node]:
+def _from_starter_kit(root: MappingNode, overrides: Sequence[Override], tell: Callable[[str], object]) -> Node:
+    given = [override.node for override in overrides if fold(override.key) == "workers"]
+    workers = Binder().bind(Workers | None, given, ("workers",)) if given else None
+    settings = starter_kit.translate(root, workers, usable_core_count(), len(visible_gpus(os.environ)), tell)
+    return document.from_value(settings, root.start_mark.name)
+
+
+def _with_ancestors(path: Path, overrides: Sequence[Override], tell: Callable[[str], object]) -> list[Node]:
     nodes: list[Node] = []
     for _ in range(MAX_EXTENDS + 1):
         node = document.read_mapping(path)
+        if starter_kit.is_experiment(node):
+            return [_from_starter_kit(node, overrides, tell), *nodes]
         nodes.insert(0, node)
         keys = ((key, value) for key, value in node.value if isinstance(key, ScalarNode))
         parent = next((value for key, value in keys if fold(key.value) == "extend"), None)
@@ -91,8 +102,9 @@ def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
     return profile
 
 
-def load_profile(path: Path, overrides: Sequence[Override] = ()) -> Profile:
-    return bind_profile(_with_ancestors(path), overrides)
+def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = str) -> Profile:
+    """`tell` gets the notices of a file that had to be translated."""
+    return bind_profile(_with_ancestors(path, overrides, tell), overrides)
 
 
 def amend(profile: Profile, overrides: Sequence[Override]) -> Profile:

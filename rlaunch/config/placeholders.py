@@ -9,7 +9,7 @@ from rlaunch.config.schema import Environ, ProcessSettings, Profile
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
 # ${...} belongs to a shell that the command may start.
 _PLACEHOLDER = re.compile(
-    rf"(?<!\$)\{{(index|workers|run_dir|run_name|seed|steps|env_id|python|(?:port|vars)\.{NAME})\}}"
+    rf"(?<!\$)\{{(index|workers|run_dir|run_name|seed|steps|env_id|python|(?:port|host|vars)\.{NAME})\}}"
 )
 
 
@@ -38,6 +38,23 @@ def overlay(environ: Mapping[str, str], changes: Environ, values: Mapping[str, s
     return {name: value for name, value in {**environ, **filled}.items() if value is not None}
 
 
-def port_names(profile: Profile) -> list[str]:
+def _names_after(prefix: str, profile: Profile) -> list[str]:
     used = (name for process in profile.processes.values() for name in used_by(profile, process))
-    return list(dict.fromkeys(name.removeprefix("port.") for name in used if name.startswith("port.")))
+    return list(dict.fromkeys(name.removeprefix(prefix) for name in used if name.startswith(prefix)))
+
+
+def port_names(profile: Profile) -> list[str]:
+    return _names_after("port.", profile)
+
+
+def host_names(profile: Profile) -> list[str]:
+    return _names_after("host.", profile)
+
+
+def host_process(profile: Profile, name: str) -> str | None:
+    """The process that `{host.NAME}` means. Of those with a `count`, the plain name means the first."""
+    if name in profile.processes:
+        return name if profile.processes[name].count is None else f"{name}-0"
+    base, _, index = name.rpartition("-")
+    is_counted = base in profile.processes and profile.processes[base].count is not None
+    return name if is_counted and index.isdecimal() else None

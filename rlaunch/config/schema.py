@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from rlaunch.algos.settings import AgentSettings, OptimizerSettings
-from rlaunch.envs.settings import EnvSettings
-from rlaunch.fields import Positive, Section, Size
+from rlaunch.envs.settings import EnvSettings, Level
+from rlaunch.fields import Fraction, Positive, Section, Size
 
 PROFILE_VERSION = 1
 MAX_PROCESSES = 1024
@@ -14,6 +14,7 @@ MAX_PROCESSES = 1024
 Count = Annotated[int, Meta(ge=0, le=MAX_PROCESSES)]
 Workers = Annotated[int, Meta(ge=1, le=MAX_PROCESSES)]
 Text = Annotated[str, Meta(min_length=1)]
+Line = Annotated[str, Meta(pattern=r"\A[^\n\r]+\Z")]
 Environ = dict[str, str | None]
 
 
@@ -38,6 +39,9 @@ class ProcessSettings(Section, frozen=True):
     optional: bool = False
     stall_timeout: Positive | None = None
 
+    def instances(self, workers: int) -> int:
+        return 1 if self.count is None else self.count if isinstance(self.count, int) else workers
+
 
 class ScriptMetricsSettings(Section, frozen=True):
     tag: Text
@@ -45,8 +49,41 @@ class ScriptMetricsSettings(Section, frozen=True):
 
 
 class ServerSettings(Section, frozen=True):
+    host: Text = "127.0.0.1"
     rollouts_in_flight: Workers | None = None
     max_gradient_age: Size = 64
+
+
+class LearnerSettings(Section, frozen=True):
+    batch: Size = 16
+    max_wait: Annotated[float, Meta(ge=0, le=10)] = 0.005
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class ReplaySettings(Section, frozen=True):
+    capacity: Annotated[int, Meta(ge=1, le=10**12)] = 200_000
+    warm_up: Annotated[int, Meta(ge=1, le=10**12)] = 5_000
+    ratio: Positive = 2.0
+    priority_exponent: Fraction = 0.9
+    importance_exponent: Fraction = 0.6
+
+
+class HoldoutSettings(Section, frozen=True):
+    episodes: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
+    start_level: Level = 1_000_000
+    num_levels: Annotated[int, Meta(ge=1, lt=2**30)] = 100_000
+
+
+class SlurmSettings(Section, frozen=True):
+    nodes: Workers | None = None
+    partition: Line | None = None
+    account: Line | None = None
+    time: Line | None = None
+    cpus_per_node: Size | None = None
+    gpus_per_node: Line | None = None
+    memory: Line | None = None
+    options: tuple[Line, ...] = ()
+    warning_seconds: Annotated[int, Meta(ge=1, le=65535)] = 90
 
 
 class CheckpointSettings(Section, frozen=True):
@@ -82,6 +119,7 @@ class Profile(Section, frozen=True):
     visualise: bool = False
     patience_steps: Annotated[int, Meta(ge=1)] = 300_000
     supervision: SupervisionSettings = SupervisionSettings()
+    slurm: SlurmSettings = SlurmSettings()
 
     processes: dict[str, ProcessSettings] = {}
     vars: dict[str, str] = {}
@@ -91,6 +129,9 @@ class Profile(Section, frozen=True):
     agent: AgentSettings = AgentSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     server: ServerSettings = ServerSettings()
+    learner: LearnerSettings = LearnerSettings()
+    replay: ReplaySettings = ReplaySettings()
+    holdout: HoldoutSettings = HoldoutSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     target_return: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
@@ -109,6 +150,6 @@ class Profile(Section, frozen=True):
 
 BUILT_IN_KEYS = (
     "agent", "optimizer", "server", "checkpoints", "device", "target_return", "return_window",
-    "clip_every_seconds", "visualise",
+    "clip_every_seconds", "visualise", "learner", "replay", "holdout",
 )  # fmt: skip
 SCRIPT_KEYS = ("vars", "metrics")

@@ -12,6 +12,8 @@ from typing import IO, Generic, TypeVar
 import msgspec
 
 T = TypeVar("T")
+# What a cluster's file system answers where it has no locks. Then everyone gets one.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -42,6 +44,9 @@ def try_lock(path: Path) -> IO[bytes] | None:
     except BlockingIOError:
         file.close()
         return None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
     return file
 
 

@@ -8,7 +8,7 @@ from rlaunch.runs.identity import Identity
 
 RUN_FORMAT = 1
 
-Mode = Literal["tmux", "nohup", "child"]
+Mode = Literal["tmux", "nohup", "child", "slurm"]
 Restart = Literal["never", "on-failure", "always"]
 EndState = Literal["finished", "stopped", "failed"]
 ProcessState = Literal[
@@ -46,6 +46,7 @@ class Process(Struct, frozen=True):
     main: bool = False
     optional: bool = False
     full_screen: bool = False
+    gpus: int | None = None  # how many of its node's, which only Slurm knows
 
 
 class Member(Struct, frozen=True):
@@ -54,6 +55,23 @@ class Member(Struct, frozen=True):
     name: str
     main: bool = False
     optional: bool = False
+    node: int = 0
+    pinned: bool = False  # others were told its address, so it cannot move
+
+
+class Node(Struct, frozen=True):
+    name: str
+    address: str
+
+
+class Job(Struct, frozen=True):
+    """A run's Slurm job. A `borrowed` one is an allocation of the user's, which rlaunch never cancels."""
+
+    id: str
+    label: str  # its name, or that of our step in it: ids are reused
+    login: str
+    borrowed: bool = False
+    over: bool = False
 
 
 class Launch(Struct, frozen=True):
@@ -87,6 +105,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     tensorboard: str | None = None
     return_tag: str | None = None
     stall_timeout: float | None = None
+    nodes: list[Node] = []
+    cores: int | None = None
 
 
 class ProcessRecord(Struct):
@@ -102,12 +122,16 @@ class ProcessRecord(Struct):
     cause: str | None = None
     error: str | None = None
     error_time: float | None = None
+    node: str | None = None
+    gpu_mask: str | None = None
 
 
 class KeeperRecord(Struct):
     identity: Identity
     working: bool = False
     stalled: bool = False
+    lost_nodes: list[str] = []
+    interrupted: bool = False  # by Slurm, which may or may not start the job again
 
 
 class TmuxRecord(Struct, frozen=True):
@@ -139,3 +163,16 @@ class Progress(Struct, frozen=True):
     episodes: int = 0
     mean_return: float | None = None
     scalars: dict[str, float] = {}
+    updates: int = 0
+
+
+class HeldOut(Struct, frozen=True):
+    """The score of one checkpoint on levels that it was not trained on."""
+
+    step: int
+    mean_return: float
+
+
+class TraceRequest(Struct, frozen=True):
+    seconds: float
+    path: str

@@ -13,6 +13,8 @@ from rlaunch.runs.records import (
     RUN_FORMAT,
     EndState,
     Heartbeat,
+    HeldOut,
+    Job,
     KeeperRecord,
     Manifest,
     Outcome,
@@ -20,6 +22,7 @@ from rlaunch.runs.records import (
     ProcessRecord,
     Progress,
     TmuxRecord,
+    TraceRequest,
 )
 
 RESERVE_BYTES = 256 * 1024
@@ -32,6 +35,9 @@ class RunDir:
         self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
         self.outcome = Record(path / "outcome.json", Outcome)
         self.progress = Record(path / "progress.json", Progress)
+        self.held_out = Record(path / "held-out.json", HeldOut)
+        self.job = Record(path / "job.json", Job, durable=True)
+        self.batch_script = path / "job.sh"
         self.metrics = path / "metrics.jsonl"
         self.event_offsets = Record(path / "event-offsets.json", dict[str, int])
         self.checkpoints = path / "checkpoints"
@@ -46,6 +52,7 @@ class RunDir:
         self.keeper_lock = self._state / "keeper.lock"
         self.tmux = Record(self._state / "tmux.json", TmuxRecord)
         self.tmux_keys = self._state / "keys.tmux.conf"
+        self.trace_request = Record(self._state / "trace-request.json", TraceRequest)
         self.launch_lock = path / ".lock"
         self._reserve = self._state / "reserve"
 
@@ -54,9 +61,14 @@ class RunDir:
         self._private = path / "private"
         self.caller_environ = Record(self._private / "caller.json", dict[str, str], private=True)
         self.token = Record(self._private / "token.json", str, private=True)
+        self.meetings = self._private / "meetings"
 
     def spec(self, name: str) -> Record[Process]:
         return Record(self._private / f"{name}.spec.json", Process, private=True)
+
+    def seat(self, rank: int) -> Record[str]:
+        """Changes whenever this synchronous worker needs its group formed anew."""
+        return Record(self._private / f"seat-{rank}.json", str)
 
     def keyboard(self, name: str) -> Path:
         """A named pipe to the program's standard input."""
@@ -80,6 +92,9 @@ class RunDir:
 
     def flame_graph(self, name: str, moment: str) -> Path:
         return self.path / "flame-graphs" / f"{name}-{moment}.svg"
+
+    def torch_trace(self, name: str, moment: str) -> Path:
+        return self.path / "traces" / f"{name}-{moment}.json"
 
     def saved_steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
@@ -109,10 +124,15 @@ class RunDir:
     def prepare_launch(self) -> None:
         """Make the folders, and forget the previous launch's processes."""
         self.forget_secrets()
-        shutil.rmtree(self._state, ignore_errors=True)
+        self.job.remove()
+        self._private.mkdir(mode=0o700)
+        self.forget_processes()
+
+    def forget_processes(self) -> None:
+        for folder in (self._state, self.meetings):
+            shutil.rmtree(folder, ignore_errors=True)
         for draft in self.checkpoints.glob(".*.draft"):
             draft.unlink()
-        self._private.mkdir(mode=0o700)
         for folder in (self._state, self.keeper_log.parent):
             folder.mkdir(exist_ok=True)
         self._reserve.write_bytes(bytes(RESERVE_BYTES))

@@ -9,6 +9,7 @@ import msgspec
 import torch
 
 from rlaunch.algos.agent import Agent
+from rlaunch.algos.curiosity import MODULE_NAME as CURIOSITY
 from rlaunch.basics import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Spaces
@@ -84,9 +85,12 @@ def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
             f"The checkpoint is from {theirs.training_env.id}, with observations {was.shape} and {was.actions} "
             f"actions; {env_id} has {now.shape} and {now.actions}. Choose an environment of the same shape."
         )
+    restored = checkpoint.weights
+    if theirs.agent.curiosity.variant != agent.settings.curiosity.variant:  # the policy carries over without it
+        restored = {name: tensor for name, tensor in restored.items() if not name.startswith(f"{CURIOSITY}.")}
+        restored |= {name: tensor for name, tensor in agent.state_dict().items() if name.startswith(f"{CURIOSITY}.")}
     saved, own = (
-        {name: tuple(tensor.shape) for name, tensor in weights.items()}
-        for weights in (checkpoint.weights, agent.state_dict())
+        {name: tuple(tensor.shape) for name, tensor in weights.items()} for weights in (restored, agent.state_dict())
     )
     if different := sorted(name for name in saved | own if saved.get(name) != own.get(name)):
         name = different[0]
@@ -94,4 +98,4 @@ def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
             f"The checkpoint is of another network: {name} is {saved.get(name, 'absent')} there and "
             f"{own.get(name, 'absent')} here. Use the same `agent` settings."
         )
-    agent.load_state_dict(checkpoint.weights)
+    agent.load_state_dict(restored)

@@ -34,7 +34,8 @@ class EventFile:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
 
-    def add_clip(self, step: int, tag: str, frames: Sequence[Array]) -> None:
+    def add_pictures(self, step: int, tag: str, frames: Sequence[Array]) -> None:
+        """Several make a clip."""
         first, *rest = (Image.fromarray(frame) for frame in frames)
         gif = io.BytesIO()
         first.save(gif, "GIF", save_all=True, append_images=rest, duration=60, loop=0, optimize=False)

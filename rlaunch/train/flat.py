@@ -13,7 +13,8 @@ class FlatWeights:
 
     def __init__(self, module: nn.Module) -> None:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        self.named = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.parameters = list(self.named.values())
         frozen = [p for p in module.parameters() if not p.requires_grad]
         others = [t for t in (*frozen, *module.buffers()) if t.dtype == torch.float32]
         self.values = self.parameters[0].new_empty(sum(t.numel() for t in (*self.parameters, *others)))

@@ -11,11 +11,15 @@ INTERVAL_SECONDS = 0.5
 
 
 class Heart:
-    def __init__(self, run: RunDir, name: str, device: str) -> None:
+    def __init__(self, run: RunDir, name: str, device: str | None) -> None:
         self._file, self._device = run.heartbeat(name), device
         self.seconds: dict[str, float] = defaultdict(float)
         self._count = 0
         self._mark, self._next_write = time.perf_counter(), 0.0
+
+    def add(self, activity: str, seconds: float) -> None:
+        """Time that overlaps other time, as in another thread."""
+        self.seconds[activity] += seconds
 
     def beat(self, activity: str | None = None) -> None:
         """Count the time since the last call as `activity`."""
@@ -26,4 +30,4 @@ class Heart:
         if now >= self._next_write:
             self._next_write, self._count = now + INTERVAL_SECONDS, self._count + 1
             with suppress(OSError):  # the keeper reports a full disk
-                self._file.write(Heartbeat(self._count, self.seconds, self._device))
+                self._file.write(Heartbeat(self._count, dict(self.seconds), self._device))

@@ -10,6 +10,7 @@ from typing import Any
 from rlaunch.algos.agent import Agent
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import public_settings
+from rlaunch.envs.base import Episode
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
@@ -33,6 +34,7 @@ class Journal:
         self._latest_scalars: dict[str, float] = {}
         self._lengths: list[int] = []
         self._returns: list[float] = []
+        self._facts: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=profile.return_window))
         self._pace: deque[tuple[float, int]] = deque()
         self._last_step_time: float | None = None
         self._next_progress = self._next_row = self._next_line = 0.0
@@ -53,7 +55,7 @@ class Journal:
             return f"it reached a mean return of {target:g} at step {self.tally.step:,}"
         return f"it reached {steps:,} steps" if steps and self.tally.step >= steps else None
 
-    def count(self, steps: int, episodes: Iterable[tuple[float, int]], scalars: Mapping[str, float]) -> None:
+    def count(self, steps: int, episodes: Iterable[Episode], scalars: Mapping[str, float]) -> None:
         tally, window, now = self.tally, self._profile.return_window, time.monotonic()
         if self._last_step_time is None:
             self._next_progress = 0
@@ -61,13 +63,15 @@ class Journal:
         tally.seconds += now - (self._last_step_time or now)
         self._last_step_time = now
         tally.step += steps
-        for score, length in episodes:
+        for _, score, length, facts in episodes:
             if math.isfinite(score):
                 tally.episodes += 1
                 tally.recent_returns = [*tally.recent_returns, score][-window:]
                 tally.first_returns += [score] * (tally.episodes <= window)
                 self._returns.append(score)
                 self._lengths.append(length)
+                for name, value in facts.items():
+                    self._facts[name].append(value)
         for name, value in scalars.items():
             if math.isfinite(value):
                 self._scalars[name].append(value)
@@ -79,9 +83,8 @@ class Journal:
             self._pace.popleft()
         then, step_then = self._pace[0]
         speed = round((tally.step - step_then) / (now - then), 1) if now > then else 0.0
-        return Progress(
-            tally.step, round(tally.seconds, 2), speed, tally.episodes, self.mean_return, self._latest_scalars
-        )
+        seconds, scalars = round(tally.seconds, 2), self._latest_scalars
+        return Progress(tally.step, seconds, speed, tally.episodes, self.mean_return, scalars, tally.updates)
 
     def _close_row(self) -> None:
         means = {name: float(f"{fmean(values):.5g}") for name, values in self._scalars.items()}
@@ -90,8 +93,13 @@ class Journal:
             tags["global/episode_reward"] = fmean(self._returns)
             tags["global/episode_length"] = fmean(self._lengths)
             tags["global/mean_return"] = fmean(self.tally.recent_returns)
-        self._events.add_scalars(self.tally.step, tags)
-        self._latest_scalars = means | {"max_entropy": round(math.log(self._agent.spaces.actions), 4)}
+        facts = {name: round(fmean(values), 4) for name, values in self._facts.items()}
+        if (held_out := self._profile.holdout.episodes and self._run.held_out.read()) and held_out.step:
+            facts["test_return"] = held_out.mean_return
+        self._events.add_scalars(self.tally.step, tags | {f"global/{name}": mean for name, mean in facts.items()})
+        # A row may come between two updates, and the latest losses still hold then.
+        self._latest_scalars = self._latest_scalars | means | facts
+        self._latest_scalars |= {"max_entropy": round(math.log(self._agent.spaces.actions), 4)}
         if len(first := self.tally.first_returns) >= self._profile.return_window:
             self._latest_scalars |= {"first_return": fmean(first), "first_return_deviation": pstdev(first)}
         for collected in (self._scalars, self._returns, self._lengths):
@@ -119,9 +127,12 @@ class Journal:
             print(f"step {step:,}  {progress.steps_per_second:,.0f} steps/s  mean return {score}")
 
     @property
+    def has_unsaved_steps(self) -> bool:
+        return self.tally.step > self._saved_step
+
+    @property
     def checkpoint_is_due(self) -> bool:
-        waited = time.monotonic() - self._saved_at
-        return self.tally.step > self._saved_step and waited >= self._profile.checkpoints.every_seconds
+        return self.has_unsaved_steps and time.monotonic() - self._saved_at >= self._profile.checkpoints.every_seconds
 
     def save(self, optimizer: dict[str, Any]) -> None:
         run, tally, score = self._run, self.tally, self.mean_return
@@ -129,7 +140,7 @@ class Journal:
         if self._window_is_full and score is not None and (tally.best_return is None or score > tally.best_return):
             tally.best_return = score
             paths.insert(0, run.best_checkpoint)
-        weights = {name: tensor.clone() for name, tensor in self._agent.state_dict().items()}
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self._agent.state_dict().items()}
         saved = Checkpoint(
             profile=public_settings(self._profile),
             spaces=self._agent.spaces,

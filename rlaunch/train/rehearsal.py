@@ -3,7 +3,7 @@
 import msgspec
 import torch
 
-from rlaunch.algos.agent import make_agent
+from rlaunch.algos.make import make_agent
 from rlaunch.config.schema import Profile
 from rlaunch.envs.make import make_env
 from rlaunch.train.player import Player

@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rlaunch.algos.agent import make_agent
+from rlaunch.algos.make import make_agent
 from rlaunch.basics import RunError, UserError
 from rlaunch.envs.make import make_env
 from rlaunch.runs.checkpoints import newest_sound
@@ -29,6 +29,8 @@ class PlayOptions(Struct):
     max_steps: int | None = None
     output: str | None = None
     fps: float = 15
+    start_levels: list[int] = []
+    num_levels: int | None = None
 
 
 def _tell(message: str) -> None:
@@ -65,9 +67,13 @@ class Trained:
             max_steps=options.max_steps or trained_on.max_steps or DEFAULT_MAX_STEPS,
         )
 
-    def player(self, seeds: Sequence[int], render: bool = False) -> Player:
+    def player(self, seeds: Sequence[int], render: bool = False, levels: tuple[int, int] | None = None) -> Player:
+        """`levels` are Procgen's first level and their number."""
+        settings = self.env_settings
+        if levels:
+            settings = replace(settings, procgen=replace(settings.procgen, start_level=levels[0], num_levels=levels[1]))
         try:
-            env = make_env(self.env_settings, seeds, render)
+            env = make_env(settings, seeds, render)
             agent = make_agent(env.spaces, self._profile.agent)
         except ModuleNotFoundError as error:
             raise UserError(f"{error}. Work in the folder that holds it, or install it.") from None

@@ -18,8 +18,8 @@ from rich.style import Style
 from rich.text import Text
 
 from rlaunch.envs.base import Array
+from rlaunch.envs.make import derive_seeds
 from rlaunch.runs.rundir import RunDir
-from rlaunch.train.player import derive_seeds
 from rlaunch.train.trained import PlayOptions, Trained
 
 _SHADES = np.array(list(" .:-=+*#%@"))

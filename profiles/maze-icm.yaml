@@ -1,0 +1,36 @@
+version: 1
+description: Curiosity in a small maze whose one reward is out of a random walk's reach. A quick test of ICM.
+workers: 1
+steps: 200_000
+target_return: 0.8
+return_window: 50
+patience_steps: 200_000
+env:
+  id: rlaunch/SparseMaze-v0
+  batch: 16
+  size: [12, 24]
+  frames: 1
+agent:
+  convolutions:
+    - {channels: 8, kernel: 4, stride: 4}
+  activation: elu
+  dense: []
+  memory: 64
+  trace: true
+  rollout: 16
+  gamma: 0.95
+  gae_lambda: 0.9
+  value_weight: 1
+  entropy_weight: 0.05
+  normalise_advantages: true
+  curiosity:
+    variant: action
+    hidden: 64
+    loss_weight: 1
+    detach_features: true
+    standardise_bonus: true
+    bonus_weight: 0.01
+optimizer:
+  learning_rate: 2e-3
+  beta2: 0.99
+  max_gradient_norm: 5

@@ -1,0 +1,128 @@
+"""The process that owns a run's weights, whichever loop trains them: it loads, reports, saves and ends the run."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rlaunch.algos.agent import Agent
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.networks import Normaliser
+from rlaunch.basics import STOP_SIGNALS, RunError, catch_signals
+from rlaunch.config.schema import Profile
+from rlaunch.config.stored import stored_profile
+from rlaunch.envs.base import Array, Env
+from rlaunch.envs.make import make_env
+from rlaunch.runs.files import is_disk_full
+from rlaunch.runs.rundir import RunDir
+from rlaunch.train import checkpoint
+from rlaunch.train.checkpoint import Tally
+from rlaunch.train.journal import Journal
+from rlaunch.train.tuning import tune_process
+from rlaunch.train.updater import Updater
+
+CALIBRATION_STEPS = 1000
+CALIBRATION_SECONDS = 5.0
+MAX_BAD_GRADIENTS_IN_A_ROW = 200
+
+
+class Over(Exception):
+    """The goal is reached, or we were told to stop."""
+
+
+def calibrate(agent: Agent, env: Env, seed: int) -> None:
+    """Measure the observations that random play gives."""
+    random, samples = np.random.default_rng(seed), list[Array]()
+    deadline = time.monotonic() + CALIBRATION_SECONDS
+    while len(samples) < CALIBRATION_STEPS and (len(samples) < 2 or time.monotonic() < deadline):
+        samples.append(env.step([int(random.integers(env.spaces.actions))]).observations[0].copy())
+    for module in agent.modules():
+        if isinstance(module, Normaliser):
+            module.calibrate(torch.from_numpy(np.stack(samples)))
+
+
+class Leader:
+    def __init__(self, run: RunDir, profile: Profile, device: str = "cpu") -> None:
+        self.run, self.profile = run, profile
+        assert profile.seed is not None
+        torch.manual_seed(profile.seed)
+        env = make_env(profile.training_env, [profile.seed])
+        self.agent, self.frames = make_agent(env.spaces, profile.agent), env.frames
+        saved = checkpoint.load_latest(run, print)
+        origin = saved or (checkpoint.load(run.inherited_checkpoint) if run.inherited_checkpoint.exists() else None)
+        curiosity = profile.agent.curiosity.variant
+        if profile.agent.normalise and (origin is None or origin.settings().agent.curiosity.variant != curiosity):
+            calibrate(self.agent, env, profile.seed)
+        env.close()
+        if origin:
+            checkpoint.restore_weights(self.agent, origin, profile.training_env.id)
+            print(f"Loaded the weights of step {origin.tally.step:,}.")
+        self.updater = Updater(self.agent.to(device), profile.optimizer)
+        if saved:
+            self.updater.optimizer.load_state_dict(saved.optimizer)
+        self.tally = saved.tally if saved else Tally()
+        self.journal = Journal(run, profile, self.agent, self.tally)
+        self.signals: list[int] = []
+        self._bad_in_a_row = 0
+
+    def note_update(self, norm: float, source: str) -> dict[str, float]:
+        """Count what `Updater.apply` did, and give the scalars to log."""
+        is_bad = not math.isfinite(norm)
+        self.tally.updates += not is_bad
+        self._bad_in_a_row = self._bad_in_a_row + 1 if is_bad else 0
+        if self._bad_in_a_row == 1:
+            print(f"Dropped a NaN or infinite gradient from {source}.")
+        if self._bad_in_a_row >= MAX_BAD_GRADIENTS_IN_A_ROW:
+            self.run.end(
+                "failed",
+                f"{self._bad_in_a_row} gradients in a row were NaN or infinite. Check the environment's "
+                "observations and rewards, or lower optimizer.learning_rate",
+            )
+        return {"grad_global_norm": norm, "non_finite_share": is_bad}
+
+    def save(self) -> None:
+        if not self.updater.weights.values.isfinite().all():
+            raise RunError("The weights overflowed, so they were not saved. Lower optimizer.learning_rate.")
+        self.journal.save(self.updater.optimizer.state_dict())
+
+    def tend(self, may_finish: bool = True, may_save: bool = True) -> None:
+        """A loop calls this often. It raises `Over`."""
+        if self.signals or (may_finish and self.journal.goal_reached()):
+            raise Over  # before printing, which raises after SIGHUP
+        self.journal.publish()
+        if may_save and self.journal.checkpoint_is_due:
+            self.save()
+
+    def lead(self, loop: Callable[[], object]) -> int:
+        """Run the loop until `tend` ends it. Returns the exit status."""
+        self.signals = catch_signals(STOP_SIGNALS)
+        tune_process()
+        if not self.run.saved_steps():
+            self.save()
+        try:
+            loop()
+        except Over:
+            self.save()
+        self.journal.publish(force=True)
+        print(f"Saved step {self.tally.step:,}.")
+        if reason := self.journal.goal_reached():
+            self.run.end("finished", reason)
+            return 0
+        return 128 + self.signals[0]
+
+
+def run_as_leader(path: str, work: Callable[[RunDir, Profile], int]) -> None:
+    run = RunDir(Path(path))
+    try:
+        code = work(run, stored_profile(run))
+    except OSError as error:
+        if is_disk_full(error):
+            run.end_on_full_disk()
+        raise
+    sys.stdout.flush()
+    os._exit(code)  # unloading torch takes half a second, and all is saved

@@ -1,0 +1,98 @@
+"""Prioritised replay of sequences (Schaul et al. 2016), with each frame stored once.
+
+Frames lie in a ring, numbered as they come. Each knows the frame before it in its episode, from which stacks
+are rebuilt. A sequence holds its frames' numbers, and goes when the oldest is overwritten.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlaunch.algos.agent import Rollout
+from rlaunch.config.schema import ReplaySettings
+from rlaunch.envs.base import Array, Spaces
+
+MIN_PRIORITY = 1e-6
+
+
+class Replay:
+    def __init__(
+        self, settings: ReplaySettings, spaces: Spaces, stack: int, length: int, stride: int, seed: int
+    ) -> None:
+        self._settings, self._stack, self._length = settings, stack, length
+        self._width, self._random = spaces.shape[-1] // stack, np.random.default_rng(seed)
+        shape = (settings.capacity, *spaces.shape[:-1], self._width)
+        self.frames = np.empty(shape, np.uint8 if spaces.is_image else np.float32)
+        self._before = np.empty(settings.capacity, np.int64)
+        self._written = self._sequences = 0
+        slots = settings.capacity // stride + 1
+        self._columns: list[Array] = []  # [slots, ...] for each part of a sequence
+        self._oldest, self._weights = np.zeros(slots, np.int64), np.zeros(slots)
+        self._sampled: Array = np.empty(0, np.int64)
+        self._sampled_oldest = self._sampled
+
+    @property
+    def stored(self) -> int:
+        return min(self._written, len(self.frames))
+
+    def store(self, rollout: Rollout, first: Array | None) -> Array:
+        """The numbers `[T+1, B]` of a rollout's frames. `first` are those of its first step, if it is stored."""
+        skipped, capacity = int(first is not None), len(self.frames)
+        frames = rollout.observations.numpy()[skipped:, ..., -self._width :]
+        new = self._written + np.arange(frames.shape[0] * frames.shape[1]).reshape(frames.shape[:2])
+        self._written += new.size
+        numbers = new if first is None else np.concatenate([first[None], new])
+        before = np.where(rollout.starts.numpy(), numbers, np.concatenate([numbers[:1], numbers[:-1]]))
+        self.frames[new % capacity], self._before[new % capacity] = frames, before[skipped:]
+        self._weights[self._oldest < self._written - capacity] = 0
+        return numbers
+
+    def _stacks(self, numbers: Array) -> list[Array]:
+        """For each frame of the stacks that end in `numbers`, oldest first, its numbers."""
+        layers = [numbers]
+        while len(layers) < self._stack:
+            earlier = self._before[layers[0] % len(self.frames)]
+            layers.insert(0, np.minimum(earlier, layers[0]))
+        return layers
+
+    def _set_priorities(self, slots: Array, priorities: Tensor) -> None:
+        sound = priorities.nan_to_num(0, 0, 0).numpy().astype(float) + MIN_PRIORITY
+        is_whole = self._oldest[slots] >= self._written - len(self.frames)
+        self._weights[slots] = sound**self._settings.priority_exponent * is_whole
+
+    def add(self, sequence: Rollout, numbers: list[Array], priorities: Tensor) -> None:
+        """`numbers` are what `store` gave for each rollout that the sequences span."""
+        joined = np.concatenate([numbers[0][:1], *(part[1:] for part in numbers)])[: self._length + 1]
+        timed = (joined, *(part.numpy() for part in sequence[1:5]))
+        parts = [*(part.T for part in timed), *(part.numpy() for part in sequence.state)]
+        self._columns = self._columns or [np.empty((len(self._weights), *p.shape[1:]), p.dtype) for p in parts]
+        slots = (self._sequences + np.arange(len(priorities))) % len(self._weights)
+        self._sequences += len(slots)
+        for column, part in zip(self._columns, parts, strict=True):
+            column[slots] = part
+        self._oldest[slots] = self._stacks(joined[0])[0]
+        self._set_priorities(slots, priorities)
+
+    def has_sequences(self) -> bool:
+        return bool(self._weights.any())
+
+    def sample(self, count: int) -> Rollout:
+        """In proportion to priority^alpha. The importance weights are scaled so that the batch's largest is 1."""
+        self._sampled = slots = self._random.choice(len(self._weights), count, p=self._weights / self._weights.sum())
+        self._sampled_oldest = self._oldest[slots]
+        importance = (self._weights[slots].min() / self._weights[slots]) ** self._settings.importance_exponent
+        numbers, *timed = (np.ascontiguousarray(column[slots].T) for column in self._columns[:5])
+        observations = np.empty(
+            (*numbers.shape, *self.frames.shape[1:-1], self._stack * self._width), self.frames.dtype
+        )
+        for depth, layer in enumerate(self._stacks(numbers)):
+            observations[..., depth * self._width : (depth + 1) * self._width] = self.frames[layer % len(self.frames)]
+        starts, actions, rewards, truncated = map(torch.from_numpy, timed)
+        state = tuple(torch.from_numpy(column[slots]) for column in self._columns[5:])
+        weights = torch.from_numpy(importance).float()
+        return Rollout(torch.from_numpy(observations), starts, actions, rewards, truncated, state, weights=weights)
+
+    def reprioritise(self, priorities: Tensor) -> None:
+        """Of the latest sample, unless a newer sequence has taken the place."""
+        unchanged = self._oldest[self._sampled] == self._sampled_oldest
+        self._set_priorities(self._sampled[unchanged], priorities[unchanged])

@@ -1,0 +1,28 @@
+"""Applies gradients to an agent."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from rlaunch.algos.agent import Agent
+from rlaunch.algos.optimizers import learning_rate_at, make_optimizer
+from rlaunch.algos.settings import OptimizerSettings
+from rlaunch.train.flat import FlatWeights
+
+
+class Updater:
+    def __init__(self, agent: Agent, settings: OptimizerSettings) -> None:
+        self.agent, self._settings, self.weights = agent, settings, FlatWeights(agent)
+        named = self.weights.named
+        self.optimizer = make_optimizer(self.weights.trainable, settings, [p.shape for p in named.values()])
+        self._rates = torch.cat([p.new_full((p.numel(),), agent.relative_rate(name)) for name, p in named.items()])
+
+    def apply(self, gradient: Tensor, step: int) -> float:
+        """Returns the gradient's norm. Where that is not finite, nothing has changed."""
+        norm = float(torch.linalg.vector_norm(gradient))
+        if math.isfinite(norm):
+            clipped = gradient * min(1.0, self._settings.max_gradient_norm / (norm + 1e-6))
+            self.optimizer.step(clipped, self._rates * learning_rate_at(step, self._settings))
+            self.agent.after_update(self.optimizer.updates)
+        return norm
