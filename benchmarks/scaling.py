@@ -6,12 +6,13 @@ import time
 import torch
 from common import cpu_seconds, measure_speed, private_home, processes_of, rlaunch, up
 
-from rlaunch.algos.agent import make_agent
+from rlaunch.algos.make import make_agent
 from rlaunch.config.stored import stored_profile
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.checkpoint import load_latest
-from rlaunch.train.transport import Request, WorkerEnd
+from rlaunch.train.messages import Gradient, Weights
+from rlaunch.train.transport import ClientEnd, server_address
 
 MIB = 2**20
 
@@ -21,15 +22,13 @@ def server_capacity(run: RunDir, seconds: float) -> float:
     saved = load_latest(run, print)
     assert saved
     size = sum(parameter.numel() for parameter in make_agent(saved.spaces, saved.settings().agent).parameters())
-    end, gradients = WorkerEnd(run.manifest().ports["ps"], run.token.require()), torch.randn(50, size)
-    server, request, count = processes_of(run)["ps"], Request(worker=999, serial=0), 0
-    while not end.send(request):
-        time.sleep(0.05)
+    end = ClientEnd(server_address(run, stored_profile(run)), run.token.require(), Weights)
+    server, gradients, count = processes_of(run)["ps"], torch.randn(50, size).numpy(), 0
+    reply, _ = end.exchange((Gradient(999, 0), None), (Gradient(999, 0), None), None)
     cpu_before, deadline = cpu_seconds(server), time.monotonic() + seconds
-    while time.monotonic() < deadline and (answer := end.receive(request.serial, 5)):
-        reply, count = answer[0], count + 1
-        request = Request(999, reply.serial + 1, reply.server, reply.version)
-        end.send(request, gradients[count % len(gradients)])
+    while time.monotonic() < deadline:
+        request, count = Gradient(999, reply.serial + 1, reply.server, reply.version), count + 1
+        reply, _ = end.exchange((request, gradients[count % len(gradients)].data), (request, None), None)
     end.close()
     return count / (cpu_seconds(server) - cpu_before)
 

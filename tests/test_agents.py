@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.testing import assert_close
 
-from rlaunch.algos.agent import Rollout, make_agent
+from rlaunch.algos.agent import Rollout
 from rlaunch.algos.feudal import FeudalState
+from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
 from rlaunch.config import load
 from rlaunch.envs.base import Spaces

@@ -15,7 +15,7 @@ import pytest
 from harness import LEAN, RLAUNCH, SLEEP, eventually, python
 from PIL import Image
 
-from rlaunch.algos.agent import make_agent
+from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Env
 from rlaunch.runs import metrics

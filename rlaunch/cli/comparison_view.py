@@ -14,13 +14,15 @@ def show(comparison: Comparison, as_json: bool) -> None:
     lines = {group.label: [(step, mean) for step, mean, _ in group.curve] for group in groups}
     console.print(curves.draw(console, lines, min(console.width, 100), CURVE_ROWS))
     goal = "threshold" if comparison.threshold is None else f"{comparison.threshold:g}"
-    numeric = ("final return", "reached", f"steps to {goal}", "time")
+    measured = dict.fromkeys(name for group in groups for name in group.metrics)
+    numeric = ("final return", *(name.replace("_", " ") for name in measured), "reached", f"steps to {goal}", "time")
     table = output.table("runs", *numeric, "settings that differ", numeric=numeric)
     for group in groups:
         interval = "" if group.interval is None else f" ± {group.interval:.2f}"
         table.add_row(
             "\n".join(group.runs),
             output.number(group.final_return) + interval,
+            *(output.number(group.metrics.get(name)) for name in measured),
             f"{group.reached}/{len(group.runs)}",
             output.number(group.steps_to_threshold, 0),
             output.duration(group.seconds_to_threshold),

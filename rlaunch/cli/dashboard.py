@@ -55,7 +55,8 @@ class Dashboard:
         if len(processes) > rows:
             shown = sorted(processes, key=lambda p: p.state == "running" and not p.restarts)[: max(rows - 1, 0)]
         for p in shown:
-            cells = (str(p.pid or "-"), *self._usage(p.pid), str(p.restarts), p.device or "")
+            place = " ".join(filter(None, (p.node, p.device)))
+            cells = (str(p.pid or "-"), *self._usage(None if p.node else p.pid), str(p.restarts), place)
             listing.add_row(_line(p.name[:24]), views.state_text(p.state), *cells)
         hidden = len(processes) - len(shown)
         return [listing, *[_line(f"and {hidden} more: see `rlaunch status`", "dim")] * bool(hidden)]
@@ -63,7 +64,7 @@ class Dashboard:
     def _details(self, run: RunDir, status: RunStatus, width: int, height: int) -> list[RenderableType]:
         title = views.headline(status) + f"   {status.tensorboard or ''}"
         head = [_line(title), _line(views.progress_line(status))]
-        usage = [] if status.has_ended else gpu_usage()
+        usage = [] if status.has_ended or status.job else gpu_usage()
         if status.time_split or usage:
             head.append(_line("  ".join([views.time_split_line(status.time_split or {}), *usage]).strip(), "dim"))
         trouble = views.latest_trouble(status)

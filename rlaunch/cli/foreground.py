@@ -17,6 +17,8 @@ from rlaunch.launch.start import Planned
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, is_live, read_status
 
+QUEUE_PATIENCE_SECONDS = 8
+
 
 def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
     """Print how the run stands, and exit with 1 if it failed."""
@@ -34,6 +36,8 @@ def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
 
 
 def _describe_start(status: RunStatus) -> str:
+    if status.reason:
+        return f"Starting {status.name}: {status.reason}"
     counts = Counter(process.state for process in status.processes)
     if counts.keys() <= {"running", "finished"}:
         return f"Starting {status.name}: waiting for the first steps"
@@ -41,9 +45,12 @@ def _describe_start(status: RunStatus) -> str:
 
 
 def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
-    console, next_line = output.console(stderr=True), 0.0
+    """Or until it is plain that its job has to wait in Slurm's queue."""
+    console, next_line, patience = output.console(stderr=True), 0.0, time.monotonic() + QUEUE_PATIENCE_SECONDS
     with console.status("Starting") as spinner:
         while (status := read_status(run)).state == "starting" and not signals:
+            if status.reason and time.monotonic() > patience:
+                break
             spinner.update(_describe_start(status))
             if not console.is_terminal and time.monotonic() > next_line:
                 next_line = time.monotonic() + 5
@@ -92,7 +99,7 @@ def accompany(planned: Planned, as_json: bool) -> None:
         output.note(f"torch cannot use the assigned GPUs, so the CPU trains. `rlaunch doctor {name}` says why.")
     hints = [f"rlaunch attach {name}   rlaunch status {name}   rlaunch down {name}"]
     if status.tensorboard:
-        hints.insert(0, f"TensorBoard: {status.tensorboard}")
+        hints.insert(0, f"TensorBoard: {status.tensorboard}" + (f" through {status.tunnel}" if status.tunnel else ""))
     if status.has_ended:
         where = f"Python: {planned.profile.python}   Output: rlaunch logs {name}   Checks: rlaunch doctor {name}"
         hints = [where] if status.state == "failed" else []

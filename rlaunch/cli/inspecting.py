@@ -117,6 +117,7 @@ def doctor(
         str | None, typer.Argument(metavar="[PROFILE or RUN]", autocompletion=options.complete_either)
     ] = None,
     workers: options.Workers = None,
+    mode: options.Mode = None,
     env_id: options.EnvId = None,
     log_dir: options.LogDir = None,
     gpus: options.Gpus = None,
@@ -137,7 +138,7 @@ def doctor(
 
     changes = options.overrides(settings, workers=workers, env_id=env_id, gpus=gpus, cpus=cpus, python=python)
     with output.console(stderr=True).status("Checking"):
-        subject, checks = examine(target, changes, options.absolute(log_dir))
+        subject, checks = examine(target, changes, options.absolute(log_dir), mode)
     healthy = all(check.status != "fail" for check in checks)
     if as_json:
         output.print_json({"subject": subject, "ok": healthy, "checks": checks})
@@ -157,19 +158,21 @@ def profile(
     process: Annotated[str, typer.Argument(metavar="PROCESS")],
     seconds: Annotated[int, typer.Option("--seconds", "--duration", "-d", min=1, help="How long to sample.")] = 10,
     path: Annotated[Path | None, typer.Option("--output", "-o", help="Default: in the run's directory.")] = None,
+    torch: Annotated[bool, typer.Option("--torch", help="Trace the learner's updates, CUDA included.")] = False,
 ) -> None:
     """Write a flame graph of a live process.
 
     \b
-    Example:
+    Examples:
       rlaunch profile pong-a3c worker-0 --seconds 20
+      rlaunch profile pong-r2d2 learner --torch
     """
     from rlaunch.cli.following import check_process
-    from rlaunch.doctor.flame import record_flame_graph
+    from rlaunch.doctor.flame import record_flame_graph, record_torch_trace
 
-    chosen = home.find_run(run)
+    chosen, record = home.find_run(run), record_torch_trace if torch else record_flame_graph
     with output.console(stderr=True).status(f"Sampling for {seconds} s"):
-        written = record_flame_graph(chosen, check_process(chosen, process), seconds, options.absolute(path))
+        written = record(chosen, check_process(chosen, process), seconds, options.absolute(path))
     print(written)
 
 

@@ -44,6 +44,13 @@ def evaluate(
     greedy: options.Greedy = False,
     env_id: options.EnvId = None,
     max_steps: MaxSteps = None,
+    start_levels: Annotated[
+        str | None, typer.Option(metavar="100,1000", help="Procgen: also test on the levels from each of these.")
+    ] = None,
+    num_levels: Annotated[
+        int | None, typer.Option(min=1, max=2**30, help="Levels in each. Default: as many as were trained on.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw those tests to a file.")] = None,
     python: options.Python = None,
     as_json: options.Json = False,
 ) -> None:
@@ -53,11 +60,21 @@ def evaluate(
     Examples:
       rlaunch eval pong-a3c --episodes 30 --checkpoint best
       rlaunch eval ./copied-run -e ALE/Pong-v5
+      rlaunch eval fruitbot-augment --start-levels 100,1000,5000 --episodes 100 --plot gap.png
     """
+    from rlaunch.cli import evaluation_view
+    from rlaunch.judge import export, levels
+
+    if start_levels is None and (plot or num_levels):
+        raise UserError("--plot and --num-levels go with --start-levels. Add it, such as --start-levels 100,1000.")
+    if plot:
+        export.check_picture_name(plot)
+    starts = None if start_levels is None else levels.parse_start_levels(start_levels)
     with tempfile.NamedTemporaryFile(prefix="rlaunch-eval-") as answer:
         argv, environ = _player_command(
             home.choose_run(run, prefer=is_live), "rlaunch.train.evaluate", python, episodes=episodes, seed=seed,
             checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
+            start_levels=starts, num_levels=num_levels,
         )  # fmt: skip
         with output.console(stderr=True).status(f"Playing {episodes} episodes"):
             # Whatever an environment prints must not get into the JSON.
@@ -68,13 +85,9 @@ def evaluate(
         if chatter:
             output.note(chatter)
         result = json.load(answer)
-    if as_json:
-        output.print_json(result)
-        return
-    interval = result["confidence_interval"]
-    spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
-    print(f"mean return {result['mean_return']:.2f}{spread} over {episodes} episodes of {result['env_id']}")
-    print(f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}")
+    if plot:
+        levels.write_plot(result, plot.expanduser())
+    output.print_json(result) if as_json else evaluation_view.show(result)
 
 
 def watch(
@@ -157,7 +170,7 @@ def sweep(
     name: Annotated[str | None, typer.Option(help="The runs are NAME-1, NAME-2, ...")] = None,
     parallel: Annotated[int | None, typer.Option(min=1, help="Runs at once. Default: as many as fit.")] = None,
     workers: options.Workers = None,
-    mode: Annotated[str, typer.Option("--mode", "-m", metavar="nohup|tmux")] = "nohup",
+    mode: Annotated[str | None, typer.Option("--mode", "-m", metavar="nohup|tmux|slurm")] = None,
     env_id: options.EnvId = None,
     log_dir: options.LogDir = None,
     steps: options.Steps = None,
@@ -166,6 +179,12 @@ def sweep(
     cpus: options.Cpus = None,
     python: options.Python = None,
     settings: options.Settings = None,
+    nodes: options.Nodes = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    time_limit: options.TimeLimit = None,
+    gpus_per_node: options.GpusPerNode = None,
+    slurm_options: options.SlurmOptions = None,
     threshold: Threshold = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return at once.")] = False,
     stop: Annotated[bool, typer.Option("--stop", help="Stop the sweep and its runs.")] = False,
@@ -187,8 +206,12 @@ def sweep(
     changes = options.overrides(
         settings, workers=workers, env_id=env_id, steps=steps, seed=seed, gpus=gpus, cpus=cpus, python=python
     )
-    if mode.lower() == "child":
-        raise UserError("--mode: a sweep outlives its terminal, so its runs use nohup or tmux.")
+    cluster = options.slurm_overrides(
+        slurm_options, nodes=nodes, partition=partition, account=account, time=time_limit, gpus_per_node=gpus_per_node
+    )
+    changes = [*cluster, *changes]
+    if mode and mode.lower() == "child":
+        raise UserError("--mode: a sweep outlives its terminal, so its runs use nohup, tmux or slurm.")
     folder = None if changes or grid or seeds > 1 else sweeps.existing(profile)
     if folder:
         wanted = folder.read()
@@ -199,12 +222,14 @@ def sweep(
     if dry_run:
         sweep_view.list_jobs(wanted, as_json)
         return
-    folder = folder or sweeps.open_sweep(wanted, name, create=not stop)
+    chosen_mode = choose_mode(mode or "nohup", [])
+    folder = folder or sweeps.open_sweep(wanted, name, chosen_mode, create=not stop)
     if stop:
         sweeps.stop(folder)
         print(f"Stopped {folder.name}. Continue it: rlaunch sweep {folder.name}")
         return
-    sweeps.ensure_runner(folder, choose_mode(mode, []), parallel)
+    earlier = folder.runner.read()  # a sweep that began on a cluster must not go on on its login node
+    sweeps.ensure_runner(folder, earlier.mode if earlier and not mode else chosen_mode, parallel)
     output.note(
         f"{folder.name} has {len(wanted.jobs)} runs, and goes on without this terminal. "
         f"Follow or continue it: rlaunch sweep {folder.name}   End it: add --stop"

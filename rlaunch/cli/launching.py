@@ -25,6 +25,12 @@ def up(
     cpus: options.Cpus = None,
     python: options.Python = None,
     settings: options.Settings = None,
+    nodes: options.Nodes = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    time_limit: options.TimeLimit = None,
+    gpus_per_node: options.GpusPerNode = None,
+    slurm_options: options.SlurmOptions = None,
     source: Annotated[
         str | None,
         typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
@@ -43,6 +49,7 @@ def up(
       rlaunch up pong-feudal --workers 8
       rlaunch up pong-a3c -e BreakoutDeterministic-v4 --set optimizer.learning_rate=5e-4
       rlaunch up my-scripts.yaml --mode child
+      rlaunch up pong-feudal --workers 64 --mode slurm --nodes 4
     """
     from rlaunch.cli import foreground, plan_view
     from rlaunch.config import load
@@ -53,8 +60,14 @@ def up(
         settings, workers=workers, env_id=env_id, steps=steps, seed=seed, gpus=gpus, cpus=cpus, python=python,
         pdb=pdb, visualise=visualise,
     )  # fmt: skip
+    cluster = options.slurm_overrides(
+        slurm_options, nodes=nodes, partition=partition, account=account, time=time_limit, gpus_per_node=gpus_per_node
+    )
+    if cluster and (mode or "").lower() != "slurm":
+        raise UserError(f"{cluster[0].flag} is for Slurm. Add --mode slurm, or leave it out.")
     origin = None if source is None else home.find_run(source)
-    request = start.Request(load.load_profile(path, changes), path.stem, name, mode, options.absolute(log_dir), origin)
+    loaded = load.load_profile(path, [*cluster, *changes], tell=output.note)
+    request = start.Request(loaded, path.stem, name, mode, options.absolute(log_dir), origin)
     planned = start.up(request, dry_run)
     if not dry_run:
         foreground.accompany(planned, as_json)
@@ -75,6 +88,12 @@ def resume(
     cpus: options.Cpus = None,
     python: options.Python = None,
     settings: options.Settings = None,
+    nodes: options.Nodes = None,
+    partition: options.Partition = None,
+    account: options.Account = None,
+    time_limit: options.TimeLimit = None,
+    gpus_per_node: options.GpusPerNode = None,
+    slurm_options: options.SlurmOptions = None,
     as_json: options.Json = False,
 ) -> None:
     """Continue an ended run from its latest checkpoint.
@@ -88,7 +107,10 @@ def resume(
 
     chosen = home.choose_run(run, prefer=lambda candidate: not is_live(candidate))
     changes = options.overrides(settings, steps=steps, workers=workers, gpus=gpus, cpus=cpus, python=python)
-    foreground.accompany(start.resume(chosen, changes, mode), as_json)
+    cluster = options.slurm_overrides(
+        slurm_options, nodes=nodes, partition=partition, account=account, time=time_limit, gpus_per_node=gpus_per_node
+    )
+    foreground.accompany(start.resume(chosen, [*cluster, *changes], mode), as_json)
 
 
 def scale(run: options.Run = None, workers: options.Workers = None) -> None:

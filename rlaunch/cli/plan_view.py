@@ -5,6 +5,7 @@ from typing import Any
 
 from rlaunch.config.stored import public_settings
 from rlaunch.launch.plan import THREAD_VARIABLES, caller_environ
+from rlaunch.launch.slurm import submit
 from rlaunch.launch.start import HIDDEN, Planned
 from rlaunch.runs.marks import PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Process
@@ -28,6 +29,7 @@ def _describe(process: Process, caller: dict[str, str]) -> dict[str, Any]:
 
 def plan_json(planned: Planned) -> dict[str, Any]:
     manifest, caller = planned.manifest, caller_environ()
+    submits = manifest.mode == "slurm" and not submit.borrowed_job()
     return {
         "name": manifest.name,
         "mode": manifest.mode,
@@ -35,7 +37,11 @@ def plan_json(planned: Planned) -> dict[str, Any]:
         "ports": manifest.ports,
         "notices": planned.notices,
         "settings": public_settings(planned.profile),
-        "processes": [_describe(process, caller) for process in planned.processes],
+        "processes": [
+            _describe(process, caller) | {"node": manifest.nodes[member.node].name if manifest.nodes else None}
+            for process, member in zip(planned.processes, manifest.members, strict=True)
+        ],
+        "batch_script": submit.batch_script(planned.run, manifest, planned.profile) if submits else None,
     }
 
 
@@ -47,9 +53,10 @@ def plan_text(planned: Planned) -> str:
             "command": shlex.join(process["argv"]),
             "folder": process["cwd"],
             "environ": " ".join(f"{name}={value}" for name, value in process["environ"].items()),
+            "node": process["node"],
             "cores": ",".join(map(str, process["cores"] or [])),
             "after": ", ".join(process["after"]),
             "restart": process["restart"],
         }
         lines += ["", process["name"], *(f"  {label:8} {value}" for label, value in facts.items() if value)]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", plan["batch_script"].rstrip()] if plan["batch_script"] else lines)

@@ -57,13 +57,18 @@ def advice(status: RunStatus) -> list[str]:
 
 
 def run_view(status: RunStatus) -> RenderableType:
-    processes = table("process", "state", "pid", "restarts", "exit", numeric=("pid", "restarts", "exit"))
+    numeric, on_cluster = ("pid", "restarts", "exit"), status.job is not None
+    processes = table("process", "state", *numeric, *["node"] * on_cluster, numeric=numeric)
     for p in status.processes:
         exit_code = "-" if p.exit_code is None else str(p.exit_code)
-        processes.add_row(p.name, state_text(p.state), str(p.pid or "-"), str(p.restarts), exit_code)
+        cells = (str(p.pid or "-"), str(p.restarts), exit_code, *[p.node or "-"] * on_cluster)
+        processes.add_row(p.name, state_text(p.state), *cells)
     facts = {
+        "game": "  ".join(f"{name} {value:,.2f}" for name, value in status.metrics.items()),
         "time": status.time_split and time_split_line(status.time_split),
         "tensorboard": status.tensorboard,
+        "tunnel": status.tunnel,
+        "slurm job": status.job,
         "directory": status.dir,
         "latest error": None if status.error else latest_trouble(status),
     }

@@ -14,7 +14,7 @@ from rlaunch.basics import UserError, suggest
 from rlaunch.config import load
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
-from rlaunch.doctor import hardware, interpreter, live
+from rlaunch.doctor import cluster, hardware, interpreter, live
 from rlaunch.doctor.check import Check, fail, ok
 from rlaunch.doctor.learning import learning_checks
 from rlaunch.launch import start
@@ -52,7 +52,7 @@ def _software_checks(profile: Profile, processes: list[Process], version: str) -
         )
         return
     yield ok("python", f"{python} (Python {version})")
-    sample = max(needed, key=lambda process: (bool(process.env.get("CUDA_VISIBLE_DEVICES")), process.name != "ps"))
+    sample = max(needed, key=lambda p: (bool(p.env.get("CUDA_VISIBLE_DEVICES")), p.name == "learner" or not p.main))
     modules = interpreter.TRAINING_MODULES
     if not profile.built_in:
         yield from _script_checks(python, needed)
@@ -64,17 +64,22 @@ def _software_checks(profile: Profile, processes: list[Process], version: str) -
     if profile.built_in and all(check.status == "ok" for check in packages):
         yield interpreter.environment_check(python, sample, profile)
     wanted = bool(profile.gpus) or profile.device == "cuda" or any(p.gpus for p in profile.processes.values())
-    yield hardware.gpu_check(python, sample.env, answers.get("cuda"), wanted)
+    if sample.gpus is None:  # a login node's GPUs say nothing of those that Slurm will give
+        yield hardware.gpu_check(python, sample.env, answers.get("cuda"), wanted)
 
 
-def _profile_checks(profile: Profile, log_dir: Path | None) -> Iterator[Check]:
+def _profile_checks(profile: Profile, log_dir: Path | None, mode: str | None) -> Iterator[Check]:
     try:
-        planned = start.up(start.Request(profile, "doctor", log_dir=log_dir), dry_run=True)
+        planned = start.up(start.Request(profile, "doctor", mode=mode, log_dir=log_dir), dry_run=True)
     except NoInterpreterError as error:
         yield fail("python", str(error), "rlaunch doctor PROFILE --python PATH")
         return
     version = planned.manifest.launches[-1].packages["python"]
     yield from _software_checks(planned.profile, planned.processes, version)
+    if planned.manifest.mode == "slurm":
+        yield cluster.submission_check(planned)
+        yield hardware.disk_check(planned.run.path, len(planned.processes))
+        return
     yield from hardware.tool_checks()
     yield from hardware.port_checks(profile.ports, planned.manifest.ports)
     yield hardware.core_check(planned.profile)
@@ -88,7 +93,10 @@ def _run_checks(run: RunDir, changes: list[load.Override]) -> Iterator[Check]:
     if profile.built_in or profile.metrics:
         yield from learning_checks(metrics.read_sample(run, CURVE_ROWS), profile, run.inherited_checkpoint.exists())
     specs = [spec for member in manifest.members if (spec := run.spec(member.name).read())]
-    if not status.has_ended and specs:
+    if not status.has_ended and manifest.mode == "slurm":
+        yield from cluster.live_checks(run, status)
+        yield hardware.disk_check(run.path, len(specs))
+    elif not status.has_ended and specs:
         yield from live.process_checks(run, status)
         yield from _software_checks(profile, specs, manifest.launches[-1].packages["python"])
         yield from hardware.tool_checks()
@@ -97,7 +105,7 @@ def _run_checks(run: RunDir, changes: list[load.Override]) -> Iterator[Check]:
         yield hardware.disk_check(run.path, len(specs))
     elif status.state != "finished":
         with chdir(manifest.cwd if os.path.isdir(manifest.cwd) else "."):
-            yield from _profile_checks(load.amend(profile, changes), run.path.parent)
+            yield from _profile_checks(load.amend(profile, changes), run.path.parent, manifest.mode)
 
 
 def _find_run(target: str | None, changes: list[load.Override]) -> RunDir | None:
@@ -113,7 +121,9 @@ def _find_run(target: str | None, changes: list[load.Override]) -> RunDir | None
         return None
 
 
-def examine(target: str | None, changes: list[load.Override], log_dir: Path | None) -> tuple[str, list[Check]]:
+def examine(
+    target: str | None, changes: list[load.Override], log_dir: Path | None, mode: str | None
+) -> tuple[str, list[Check]]:
     """What was examined, and the findings."""
     if run := _find_run(target, changes):
         subject, checks = f"run {run.path.name}", list(_run_checks(run, changes))
@@ -126,7 +136,7 @@ def examine(target: str | None, changes: list[load.Override], log_dir: Path | No
             raise UserError(f"No run or profile is named '{target}'. {suggest(target or '', known)}") from None
         subject, checks = (
             f"profile {path.stem}",
-            list(_profile_checks(load.load_profile(path, changes), log_dir)),
+            list(_profile_checks(load.load_profile(path, changes), log_dir, mode)),
         )
         names = {"PROFILE": target or DEFAULT_PROFILE}
 

@@ -1,4 +1,4 @@
-"""A flame graph of a live process, by py-spy."""
+"""Where a live process spends its time: a flame graph by py-spy, or a trace by torch's profiler."""
 
 import os
 import shlex
@@ -9,31 +9,50 @@ import sysconfig
 import time
 from pathlib import Path
 
-from rlaunch.basics import RunError
+from rlaunch.basics import RunError, UserError
 from rlaunch.doctor.interpreter import pip
+from rlaunch.launch.slurm.submit import step_argv
+from rlaunch.runs.records import TraceRequest
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import ProcessStatus, is_live, read_status
+
+TRACE_MARGIN_SECONDS = 120
+
+
+def _running(run: RunDir, name: str) -> ProcessStatus:
+    process = next((p for p in read_status(run).processes if p.name == name and p.pid), None)
+    if process is None:
+        raise RunError(f"{name} is not running, so it cannot be sampled. See `rlaunch status {run.path.name}`.")
+    return process
+
+
+def record_torch_trace(run: RunDir, name: str, seconds: int, path: Path | None) -> Path:
+    if name != "learner" or not run.manifest().built_in:
+        raise UserError("--torch traces the learner of an R2D2 or V-trace run. Leave it out for a flame graph.")
+    _running(run, name)
+    path, deadline = path or run.torch_trace(name, time.strftime("%Y%m%d-%H%M%S")), time.monotonic() + seconds
+    run.trace_request.write(TraceRequest(seconds, str(path)))
+    while run.trace_request.path.exists():
+        if time.monotonic() > deadline + TRACE_MARGIN_SECONDS or not is_live(run):
+            run.trace_request.remove()
+            raise RunError("The learner made no update to trace. Try again once it has begun to learn.")
+        time.sleep(0.2)
+    if not path.is_file():
+        raise RunError(f"The learner could not write {path}. Choose another --output.")
+    return path
 
 
 def record_flame_graph(run: RunDir, name: str, seconds: int, path: Path | None) -> Path:
-    record = run.record(name).read()
-    if not (record and record.program and record.program.is_alive()):
-        raise RunError(f"{name} is not running, so it cannot be sampled. See `rlaunch status {run.path.name}`.")
+    process = _running(run, name)
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if not (py_spy := shutil.which("py-spy", path=folders)):
         raise RunError(f"py-spy is not installed: {pip(sys.executable, 'py-spy')}")
     path = path or run.flame_graph(name, time.strftime("%Y%m%d-%H%M%S"))
     path.parent.mkdir(parents=True, exist_ok=True)
-    command = [
-        py_spy,
-        "record",
-        "--nonblocking",
-        "--idle",
-        "--duration",
-        str(seconds),
-        "--format",
-        "flamegraph",
-    ]
-    command += ["--output", str(path), "--pid", str(record.program.pid)]
+    command = [py_spy, "record", "--nonblocking", "--idle", "--duration", str(seconds), "--format", "flamegraph"]
+    command += ["--output", str(path), "--pid", str(process.pid)]
+    if process.node:
+        command = step_argv(run.job.require(), process.node, command)
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         complaint = done.stderr.strip().partition("\n")[0]

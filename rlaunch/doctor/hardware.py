@@ -8,20 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from rlaunch.config.schema import Profile
 from rlaunch.doctor.check import Check, fail, ok, warn
 from rlaunch.doctor.interpreter import library_fix, pip
+from rlaunch.launch import memory
+from rlaunch.launch.memory import GIB, MIB
 from rlaunch.machine import gpus, ports
-from rlaunch.machine.cores import cgroup_limits, parse_cores, usable_core_count
+from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.runs.logs import MAX_LOG_BYTES
 
-MIB, GIB = 2**20, 2**30
-# Private memory, a little above what benchmarks/scaling.py measures for the shipped profiles.
-TORCH_PROCESS_BYTES = 220 * MIB
-GAME_BYTES = 2 * MIB
-SCRIPT_BYTES = 30 * MIB
 MIN_TMUX = (3, 0)
 
 
@@ -100,13 +95,11 @@ def core_check(profile: Profile) -> Check:
 
 
 def memory_check(profile: Profile, process_count: int) -> Check:
-    available = min([psutil.virtual_memory().available, *(limit for (limit,) in cgroup_limits("memory.max"))])
-    each = SCRIPT_BYTES
-    if profile.built_in:
-        env = profile.training_env
-        rollout_floats = (profile.agent.rollout + 1) * env.size[0] * env.size[1] * env.frames
-        each += TORCH_PROCESS_BYTES + env.batch * (GAME_BYTES + 32 * rollout_floats)
-    needed = each * process_count
+    """A live run, whose `process_count` is 0, has its memory already."""
+    if process_count and (shortage := memory.replay_shortage(profile)):
+        return fail("memory", shortage[0], f"rlaunch up PROFILE --set replay.capacity={shortage[1]}")
+    available, each = memory.available_bytes(), memory.bytes_per_process(profile)
+    needed = process_count and each * process_count + memory.replay_bytes_per_step(profile) * profile.replay.capacity
     detail = f"{available / GIB:.1f} GiB available"
     if needed:
         detail += f", {'about' if profile.built_in else 'at least'} {needed / GIB:.1f} GiB needed"

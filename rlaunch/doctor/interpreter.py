@@ -91,6 +91,8 @@ def library_fix(python: str, error: str) -> str | None:
         return f"env -u LD_LIBRARY_PATH rlaunch doctor  # {match[0]} may be of another version" if match else None
     if match[1] == "libcuda":
         return "sudo apt install nvidia-driver  # or, in a container, start it with --gpus all"
+    if match[1].startswith("libQt5"):
+        return "sudo apt install libqt5gui5  # or: sudo dnf install qt5-qtbase-gui"
     if re.match(r"lib(cu|nv|nccl)", match[1]):
         return pip(python, "--force-reinstall", "torch") + "  # torch's wheels bring its CUDA libraries"
     return f"apt-file search {match[0]}  # then install that package, or add its folder to LD_LIBRARY_PATH"
@@ -123,6 +125,8 @@ def environment_check(python: str, process: Process, profile: Profile) -> Check:
         return ok("environment", printed.strip().splitlines()[-1])
     missing = re.search(r"No module named '(\w+)", complaint)
     fix = "rlaunch doctor PROFILE -e ID  # with a correct id, and settings that fit it"
-    if missing:
+    if "needs the extra" in complaint:
+        complaint, _, fix = complaint.removeprefix("error: ").partition(": ")
+    elif missing:
         fix = pip(python, missing[1]) + "  # or start rlaunch in the folder that holds it"
     return fail("environment", complaint.removeprefix("error: "), library_fix(python, complaint) or fix)

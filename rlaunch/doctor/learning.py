@@ -73,6 +73,8 @@ def _training_checks(evidence: Evidence, profile: Profile, improved: bool) -> It
         agent = profile.agent
         # With clipped rewards no return is larger than this, so a sound critic cannot err by more.
         bound = agent.reward_scale / (1 - agent.gamma) if agent.clip_rewards and agent.gamma < 1 else None
+        if agent.name == "ppo" and agent.ppo.scale_rewards:
+            bound = None
         if loss > bound**2 if bound else loss > DIVERGED_VALUE_GROWTH * max(first, 1):
             limit = f", where no return exceeds {bound:.3g}" if bound else ""
             yield warn("value loss", f"diverging: {loss:.3g} lately, from {first:.3g} at first{limit}", slower)
@@ -94,7 +96,7 @@ def _worker_checks(evidence: Evidence) -> Iterator[Check]:
     detail = f"a gradient is {age:.1f} updates old when it arrives, and {dropped:.0%} are dropped as too old"
     if age > MAX_GRADIENT_AGE or dropped > MAX_DROPPED_SHARE:
         yield warn("gradient age", f"too stale: {detail}", "rlaunch up PROFILE --set server.rollouts_in_flight=4")
-    else:
+    elif evidence.recent("gradient_age") is not None:
         yield ok("gradient age", detail)
     if (share := evidence.recent("cpu_share")) is not None:
         detail = f"a worker at work gets {share:.0%} of a core"

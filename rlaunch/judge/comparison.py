@@ -21,6 +21,7 @@ CURVE_POINTS = 200
 _INCIDENTAL = (
     "seed", "description", "version", "python", "gpus", "cpus", "ports", "tensorboard", "tensorboard_host",
     "htop", "pdb", "visualise", "supervision", "checkpoints", "clip_every_seconds", "patience_steps",
+    "slurm", "holdout",
 )  # fmt: skip
 
 
@@ -34,6 +35,7 @@ class RunResult(Struct):
     steps_to_threshold: int | None
     seconds_to_threshold: float | None
     settings: dict[str, Any]
+    metrics: dict[str, float]
 
 
 class Group(Struct):
@@ -48,6 +50,7 @@ class Group(Struct):
     steps_to_threshold: float | None
     seconds_to_threshold: float | None
     curve: list[tuple[float, float, float]]  # step, mean return, half the interval
+    metrics: dict[str, float]
 
 
 class Comparison(Struct):
@@ -99,6 +102,10 @@ def _group(results: list[RunResult], curves: list[list[Progress]]) -> Group:
         steps_to_threshold=_median_or_never([result.steps_to_threshold for result in results]),
         seconds_to_threshold=_median_or_never([result.seconds_to_threshold for result in results]),
         curve=_mean_curve(curves),
+        metrics={
+            name: fmean(result.metrics[name] for result in results if name in result.metrics)
+            for name in results[0].metrics
+        },
     )
 
 
@@ -118,7 +125,7 @@ def compare(runs: Sequence[RunDir], threshold: float | None = None) -> Compariso
         results.append(
             RunResult(
                 status.name, status.state, status.seed, status.step, status.seconds, status.mean_return,
-                hit.step if hit else None, hit.seconds if hit else None, settings,
+                hit.step if hit else None, hit.seconds if hit else None, settings, status.metrics,
             )
         )  # fmt: skip
         members[json.dumps(settings)].append(index)

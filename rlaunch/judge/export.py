@@ -29,14 +29,23 @@ def _cell(value: Any) -> Any:
 
 def write_csv(comparison: Comparison, stream: TextIO) -> None:
     rows: list[dict[str, Any]] = [asdict(run) | {"threshold": comparison.threshold} for run in comparison.runs]
+    names = dict.fromkeys(name for run in comparison.runs for name in run.metrics)
     for row in rows:
         row |= {f"settings.{key}": value for key, value in row.pop("settings").items()}
+        measured = row.pop("metrics")
+        row |= {f"metrics.{name}": measured.get(name) for name in names}
     csv.writer(stream, lineterminator="\n").writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
 
 
-def write_plot(comparison: Comparison, path: Path) -> None:
+def check_picture_name(path: Path) -> None:
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise UserError(f"--plot: end the file's name in one of {', '.join(PICTURE_SUFFIXES)}.")
+    if not path.expanduser().parent.is_dir():
+        raise UserError(f"--plot: there is no folder {path.parent}. Make it, or choose another.")
+
+
+def write_plot(comparison: Comparison, path: Path) -> None:
+    check_picture_name(path)
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter

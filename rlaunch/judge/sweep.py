@@ -125,12 +125,12 @@ def expand(path: Path, changes: list[load.Override], grids: Sequence[str], seeds
     ]
 
 
-def open_sweep(sweep: Sweep, name: str | None, create: bool) -> SweepDir:
+def open_sweep(sweep: Sweep, name: str | None, mode: Mode, create: bool) -> SweepDir:
     """The sweep with these same runs if there is one, or else a new one."""
     if name is not None:
         home.check_name(name)
         home.check_name(f"{name}-{len(sweep.jobs)}")
-    start.up(start.Request(sweep.jobs[0], sweep.profile), dry_run=True)  # refuses a bad --python or --gpus now
+    start.up(start.Request(sweep.jobs[0], sweep.profile, mode=mode), dry_run=True)  # refuses a bad --python now
     base = f"{home.tidy_name(sweep.profile)}-sweep"
     for candidate in [name] if name else (f"{base}{number if number > 1 else ''}" for number in itertools.count(1)):
         folder = SweepDir(candidate)

@@ -20,6 +20,8 @@ from rlaunch.machine.cores import parse_cores, split_list, usable_core_count
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
+MAX_QUEUED_JOBS = 16
+
 
 class Lease(NamedTuple):
     run: RunDir
@@ -29,16 +31,13 @@ class Lease(NamedTuple):
 
 def needs(profile: Profile) -> tuple[int, int]:
     """The cores and GPUs that a run keeps busy."""
-    workers, threads = plan.resolve(profile, plan.caller_environ()).workers or 1, profile.threads or 1
+    resolved = plan.resolve(profile, plan.caller_environ())
+    cores, workers = plan.busy_count(resolved) * (profile.threads or 1), resolved.workers or 1
     if profile.built_in:
-        return workers * threads, int(bool(profile.gpus) or profile.device == "cuda")
-    counted = [
-        (1 if p.count is None else p.count if isinstance(p.count, int) else workers, p.gpus or 0)
-        for p in profile.processes.values()
-        if not p.optional
-    ]
-    wanted_gpus = sum(count * each for count, each in counted)
-    return sum(count for count, _ in counted) * threads, wanted_gpus or int(bool(profile.gpus))
+        return cores, int(bool(profile.gpus) or profile.device == "cuda")
+    needed = (p for p in profile.processes.values() if not p.optional)
+    wanted_gpus = sum((p.gpus or 0) * p.instances(workers) for p in needed)
+    return cores, wanted_gpus or int(bool(profile.gpus))
 
 
 def gpu_pool(profile: Profile) -> list[str]:
@@ -75,11 +74,12 @@ class Queue:
     def _start_next(self) -> bool:
         job = self._sweep.jobs[self._waiting[0]]
         cores, gpu_count = needs(job)
-        pool = gpu_pool(job) if gpu_count else []
+        on_cluster = self._runner.mode == "slurm"
+        pool = gpu_pool(job) if gpu_count and not on_cluster else []
         in_use = [gpu for lease in self._leases for gpu in lease.gpus]
         devices = sorted(pool, key=in_use.count)[:gpu_count]
-        if self._runner.parallel:
-            fits = len(self._leases) < self._runner.parallel
+        if self._runner.parallel or on_cluster:
+            fits = len(self._leases) < (self._runner.parallel or MAX_QUEUED_JOBS)
         else:
             busy = sum(lease.cores for lease in self._leases)
             fits = busy + cores <= usable_core_count(parse_cores(job.cpus)) and set(in_use).isdisjoint(devices)

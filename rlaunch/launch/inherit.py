@@ -40,14 +40,22 @@ def is_done(run: RunDir) -> bool:
     return outcome is not None and outcome.state == "finished"
 
 
+def saved_progress(run: RunDir, profile: Profile, notices: list[str]) -> Progress:
+    latest = run.progress.read() or Progress()
+    if not profile.built_in:
+        return latest
+    return replace(latest, step=checkpoints.newest_sound(run, notices.append) or 0, steps_per_second=0)
+
+
 def resume_point(run: RunDir, before: Profile, profile: Profile, notices: list[str]) -> Progress:
-    latest, name = run.progress.read() or Progress(), run.path.name
+    latest, saved, name = run.progress.read() or Progress(), saved_progress(run, profile, notices), run.path.name
     if not profile.built_in:
         notices.append("Your scripts start again with the same {run_dir}, and load their own checkpoints.")
-        return latest
-    step = checkpoints.newest_sound(run, notices.append) or 0
-    same_goal = (profile.steps, profile.target_return) == (before.steps, before.target_return)
+        return saved
+    step, same_goal = saved.step, (profile.steps, profile.target_return) == (before.steps, before.target_return)
     if step >= (profile.steps or float("inf")) or (is_done(run) and same_goal and step >= latest.step):
         raise UserError(f"{name} is already at step {step:,}. Extend it: `rlaunch resume {name} --steps {2 * step}`.")
     notices.append(f"Resuming from step {step:,}; {max(latest.step - step, 0):,} steps were lost.")
-    return replace(latest, step=step, steps_per_second=0)
+    if profile.agent.name == "r2d2":
+        notices.append(f"The replay buffer is not saved: learning goes on after {profile.replay.warm_up:,} new steps.")
+    return saved

@@ -1,63 +1,44 @@
-"""One per run: keeps a supervisor on each process, and decides when the run works and when it is over."""
+"""One per run: has its crew keep a supervisor on each process, and decides when the run works and when it is over."""
 
 import os
 import signal
 import time
 import traceback
-from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from rlaunch.basics import STOP_SIGNALS, catch_signals
 from rlaunch.launch import tree
 from rlaunch.launch.backends import BackendError, backend_for
-from rlaunch.launch.pulse import FROZEN_SECONDS, Stillness, modified
-from rlaunch.launch.shutdown import shut_down
+from rlaunch.launch.crew import Supervisors
+from rlaunch.launch.pulse import Stillness
 from rlaunch.machine import ports
 from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.logs import LogReader, last_error
 from rlaunch.runs.marks import KEEPER_MARK
-from rlaunch.runs.records import END_STATES, KeeperRecord, ProcessRecord
+from rlaunch.runs.records import KeeperRecord, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 
 if TYPE_CHECKING:
     from rlaunch.launch.script_progress import ScriptProgress
 
-# A supervisor that dies this often before it writes its record cannot start at all.
-MAX_FALSE_STARTS = 5
+
+class Crew(Protocol):
+    def tend(self, records: dict[str, ProcessRecord | None]) -> None:
+        """See that every process has a supervisor."""
+
+    def dismiss(self) -> None:
+        """Stop them all, and leave nothing."""
 
 
 class Keeper:
-    def __init__(self, run: RunDir) -> None:
-        self.run, self.manifest = run, run.manifest()
-        before = run.keeper.read()
-        self.record = KeeperRecord(Identity.own(), working=bool(before and before.working))
-        self.started: dict[str, Identity] = {}
-        self.backend = backend_for(run, self.manifest)
-        self._pulses: dict[str, Stillness] = defaultdict(Stillness)
-        self._false_starts: dict[str, int] = defaultdict(int)
+    def __init__(self, run: RunDir, crew: Crew, record: KeeperRecord) -> None:
+        self.run, self.manifest, self._crew, self.record = run, run.manifest(), crew, record
         self._steps = Stillness()
         self._next_write = 0.0
         self._script: ScriptProgress | None = None
         self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
-
-    def _needs_supervisor(self, name: str, record: ProcessRecord | None) -> bool:
-        if record and record.state in END_STATES:
-            return False
-        recorded = record.supervisor if record else None
-        supervisor = next((s for s in (recorded, self.started.get(name)) if s and s.is_alive()), None)
-        if supervisor:
-            still = self._pulses[name].observe((supervisor, modified(self.run.pulse(name))))
-            if still > FROZEN_SECONDS * (1 if supervisor == recorded else 4):
-                supervisor.signal(signal.SIGKILL)
-            return False
-        false_start = name in self.started and self.started[name] != recorded
-        self._false_starts[name] = self._false_starts[name] + 1 if false_start else 0
-        if self._false_starts[name] >= MAX_FALSE_STARTS:
-            error = last_error(LogReader(self.run.keeper_log).read())
-            self.run.end("failed", f"the supervisor of {name} cannot start", error or None)
-        return True
 
     def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
         needed = [member for member in self.manifest.members if not member.optional]
@@ -89,7 +70,7 @@ class Keeper:
         progress, timeout = self.run.progress.read(), self.manifest.stall_timeout
         if timeout is None or not self.record.working:
             return False
-        return self._steps.observe(object() if debugging else progress and progress.step) > timeout
+        return self._steps.observe(object() if debugging else progress and (progress.step, progress.updates)) > timeout
 
     def follow_script(self) -> bool:
         """Whether the user's script has written new events."""
@@ -105,13 +86,9 @@ class Keeper:
         if self.manifest.mode == "child" and not self.manifest.launches[-1].launcher.is_alive():
             self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
         self._judge_end(records)
-        missing = [name for name, record in records.items() if self._needs_supervisor(name, record)]
-        if self.backend.was_closed():
-            self.run.end("stopped", "its tmux session was closed")
         if self.run.outcome.path.exists():
             return
-        if missing:
-            self.started |= self.backend.start(missing)
+        self._crew.tend(records)
         debugging = any(record and record.state == "debugging" for record in records.values())
         working = self.record.working or debugging or self._is_working(records)
         if working != self.record.working or time.monotonic() >= self._next_write:
@@ -120,29 +97,39 @@ class Keeper:
             self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
             self.follow_script()
 
+    def keep(self, signals: list[int]) -> None:
+        """Until the run has an outcome, or a signal comes."""
+        run = self.run
+        try:
+            run.keeper.write(self.record)
+            while not signals and not run.outcome.path.exists():
+                self.tend()
+                tree.reap()
+                time.sleep(0.25 if self.record.working else 0.02 + 0.001 * len(self.manifest.members))
+        except BackendError as error:
+            run.end("stopped" if self.record.working else "failed", str(error))
+        except Exception as error:
+            if is_disk_full(error):
+                run.end_on_full_disk()
+            run.end("failed", f"rlaunch could not keep it running: {error}", traceback.format_exc())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.run.keeper.write(self.record)
+        self._crew.dismiss()
+        while self.follow_script():
+            pass
+
 
 def main() -> None:
-    run = RunDir(Path(os.environ[KEEPER_MARK]))
-    signals = catch_signals(STOP_SIGNALS)
-    keeper = Keeper(run)
-    try:
-        run.keeper.write(keeper.record)
-        while not signals and not run.outcome.path.exists():
-            keeper.tend()
-            tree.reap()
-            time.sleep(0.25 if keeper.record.working else 0.02 + 0.001 * len(keeper.started))
-        if signals:
-            run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
-    except BackendError as error:
-        run.end("stopped" if keeper.record.working else "failed", str(error))
-    except Exception as error:
-        if is_disk_full(error):
-            run.end_on_full_disk()
-        run.end("failed", f"rlaunch could not keep it running: {error}", traceback.format_exc())
-    shut_down(run, keeper.manifest.id, keeper.started.values())
-    keeper.backend.close()
-    while keeper.follow_script():
-        pass
+    run, signals = RunDir(Path(os.environ[KEEPER_MARK])), catch_signals(STOP_SIGNALS)
+    before = run.keeper.read()
+    record = KeeperRecord(Identity.own(), working=bool(before and before.working))
+    keeper = Keeper(run, Supervisors(run, backend_for(run, run.manifest())), record)
+    keeper.keep(signals)
+    if signals:
+        run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
+    keeper.close()
 
 
 if __name__ == "__main__":

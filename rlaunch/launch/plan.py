@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from rlaunch.basics import UserError
 from rlaunch.config import placeholders
 from rlaunch.config.schema import MAX_PROCESSES, ProcessSettings, Profile, Ready
+from rlaunch.envs.families import procgen_game
 from rlaunch.machine import gpus
 from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module_argv
@@ -23,6 +24,7 @@ from rlaunch.runs.records import Manifest, Mode, Process, Readiness
 from rlaunch.runs.rundir import RunDir
 
 MAX_DEFAULT_WORKERS = 8
+TIME_TO_SAVE = 30
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -48,8 +50,17 @@ def wants_tensorboard(profile: Profile) -> bool:
 
 
 def port_names(profile: Profile) -> list[str]:
-    names = ["ps"] if profile.built_in else placeholders.port_names(profile)
+    has_server = profile.built_in and profile.agent.loop != "synchronous"
+    names = ["ps"] if has_server else placeholders.port_names(profile)
     return list(dict.fromkeys([*names, *profile.ports, *["tb"] * wants_tensorboard(profile)]))
+
+
+def busy_count(profile: Profile) -> int:
+    """How many processes each keep a core busy."""
+    workers = profile.workers or 1
+    if profile.built_in:
+        return workers + (profile.agent.loop == "central")
+    return sum(p.instances(workers) for p in profile.processes.values() if not p.optional)
 
 
 def _with_post_mortem(argv: list[str]) -> list[str]:
@@ -75,7 +86,11 @@ class Planner:
         self.python, self.workers = self.profile.python, self.profile.workers
         self.mode: Mode = self.manifest.mode
         self.cores = parse_cores(self.profile.cpus)
-        self.core_count = usable_core_count(self.cores)
+        self.core_count = self.manifest.cores or usable_core_count(self.cores)
+        self._node_count = len(self.manifest.nodes) or 1
+        self.nodes = dict(self._placement())
+        hosts = {name: placeholders.host_process(self.profile, name) for name in placeholders.host_names(self.profile)}
+        self.pinned = set(hosts.values())
         self.values = {
             "workers": str(self.workers),
             "run_dir": str(self.run.path),
@@ -85,11 +100,29 @@ class Planner:
             "env_id": self.profile.env.id if self.profile.env else "",
             "python": self.python,
             **{f"port.{name}": str(port) for name, port in self.manifest.ports.items()},
+            **{f"host.{name}": self._address(name, process) for name, process in hosts.items()},
             **{f"vars.{name}": value for name, value in self.profile.vars.items()},
         }
         self.base = placeholders.overlay(self.caller, self.profile.environ, self.values)
         self.pool = None if self.profile.gpus is None else gpus.select_gpus(self.profile.gpus, self.base)
         self._gpu_turn = itertools.count()
+
+    def _placement(self) -> Iterator[tuple[str, int]]:
+        """Counted processes are dealt out, starting beyond the first node if others are there. The rest stay there."""
+        if self.profile.built_in:
+            loop = self.profile.agent.loop
+            spread = [f"{'actor' if loop == 'central' else 'worker'}-{index}" for index in range(self.workers)]
+            first = int(loop != "synchronous")
+        else:
+            counted = [name for name, settings in self.profile.processes.items() if settings.count is not None]
+            spread = [instance for name in counted for instance in self._instances(name)]
+            first = int(len(counted) < len(self.profile.processes))
+        return ((name, index % self._node_count) for index, name in enumerate(spread, first))
+
+    def _address(self, name: str, process: str | None) -> str:
+        if process not in self.nodes and process not in self.profile.processes:
+            raise UserError(f"{{host.{name}}} names a process that this run does not have. Raise its count.")
+        return self.manifest.nodes[self.nodes.get(process, 0)].address if self._node_count > 1 else "127.0.0.1"
 
     def plan(self) -> list[Process]:
         programs = list(self._built_in() if self.profile.built_in else self._scripts())
@@ -118,7 +151,8 @@ class Planner:
         name: str,
         argv: list[str],
         *,
-        devices: list[str] | None,
+        gpu_count: int | None,
+        own_mask: bool = False,
         threads: int = 1,
         environ: Mapping[str, str] | None = None,
         cwd: str | None = None,
@@ -127,6 +161,11 @@ class Planner:
         env = activated(self.python, self.base if environ is None else environ)
         for variable in THREAD_VARIABLES:
             env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", threads)))
+        devices = None if own_mask else self.pool
+        if self.mode == "slurm":
+            rules["gpus"], devices = gpu_count, [] if gpu_count == 0 else None
+        elif gpu_count is not None:
+            devices = self._take_gpus(gpu_count)
         if devices is not None:
             if devices and gpus.MASK not in self.base:
                 env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number them as nvidia-smi does
@@ -151,33 +190,49 @@ class Planner:
         )  # fmt: skip
 
     @property
-    def _no_gpu(self) -> list[str] | None:
+    def _no_gpu(self) -> int | None:
         """Without --gpus, the caller's mask passes through even to processes that use none."""
-        return None if self.pool is None else []
+        return None if self.pool is None and self.mode != "slurm" else 0
+
+    @property
+    def _trains_on_gpu(self) -> bool:
+        if self.mode == "slurm":
+            return self.profile.device != "cpu"
+        return bool(self.pool or (self.profile.device == "cuda" and self._assignable_gpus))
+
+    @property
+    def _leader(self) -> str:
+        return {"asynchronous": "ps", "synchronous": "worker-0", "central": "learner"}[self.profile.agent.loop]
+
+    def _trainer(self, name: str, module: str, *arguments: object, **rules: Any) -> Process:
+        limits, leads = self.profile.supervision, name == self._leader
+        argv = module_argv(self.python, f"rlaunch.train.{module}", str(self.run.path), *map(str, arguments))
+        return self._process(
+            name, argv, ready=Readiness(heartbeat=True), restart="on-failure", stall_timeout=limits.stall_timeout,
+            main=leads, stop_timeout=max(limits.stop_timeout, TIME_TO_SAVE * leads), **rules,
+        )  # fmt: skip
 
     def _built_in(self) -> Iterator[Process]:
-        limits, path = self.profile.supervision, str(self.run.path)
-        rules: dict[str, Any] = {
-            "ready": Readiness(heartbeat=True),
-            "restart": "on-failure",
-            "stall_timeout": limits.stall_timeout,
-        }
-        argv = module_argv(self.python, "rlaunch.train.server", path)
-        time_to_save = max(limits.stop_timeout, 30)
-        yield self._process("ps", argv, devices=self._no_gpu, main=True, stop_timeout=time_to_save, **rules)
+        loop, one_gpu = self.profile.agent.loop, 1 if self._trains_on_gpu else self._no_gpu
+        if loop == "asynchronous":
+            yield self._trainer("ps", "server", gpu_count=self._no_gpu)
+        elif loop == "central":
+            spare_cores = (self.core_count - self.workers) // self._node_count
+            yield self._trainer("learner", "learner", gpu_count=one_gpu, threads=min(max(spare_cores, 1), 8))
         for index in range(self.workers):
-            argv = module_argv(self.python, "rlaunch.train.worker", path, str(index))
-            assigned = self.pool or (self.profile.device == "cuda" and self._assignable_gpus)
-            devices = self._take_gpus(1) if assigned else self._no_gpu
-            # Surplus workers load later, so that they do not hold up the first step.
-            after = ["ps"] if index >= self.core_count else []
-            yield self._process(f"worker-{index}", argv, devices=devices, after=after, **rules)
+            if loop == "central":
+                yield self._trainer(f"actor-{index}", "actor", index, gpu_count=0)
+            elif loop == "synchronous":
+                threads = max(self.core_count // self.workers, 1)
+                yield self._trainer(f"worker-{index}", "peer", index, gpu_count=one_gpu, threads=threads)
+            else:
+                # Surplus workers load later, so that they do not hold up the first step.
+                after = ["ps", "worker-0"] if index >= self.core_count else []
+                yield self._trainer(f"worker-{index}", "worker", index, gpu_count=one_gpu, after=after)
 
     def _instances(self, name: str) -> list[str]:
-        count = self.profile.processes[name].count
-        if count is None:
-            return [name]
-        return [f"{name}-{index}" for index in range(count if isinstance(count, int) else self.workers)]
+        settings = self.profile.processes[name]
+        return [name] if settings.count is None else [f"{name}-{i}" for i in range(settings.instances(self.workers))]
 
     def _readiness(self, ready: Ready | None, values: Mapping[str, str]) -> Readiness:
         if ready is None:
@@ -191,11 +246,11 @@ class Planner:
         argv = [placeholders.fill(word, values) for word in placeholders.split_command(settings.command)]
         argv[0] = self.python if argv[0] in ("python", "python3") else os.path.expanduser(argv[0])
         environ = placeholders.overlay(self.caller, self.profile.environ | settings.environ, values)
-        own_mask = settings.gpus is None and gpus.MASK in settings.environ
         return self._process(
             name,
             argv,
-            devices=None if own_mask else self.pool if settings.gpus is None else self._take_gpus(settings.gpus),
+            gpu_count=settings.gpus,
+            own_mask=gpus.MASK in settings.environ,
             threads=threads,
             environ=environ,
             cwd=placeholders.fill(settings.cwd or self.profile.cwd or ".", values),
@@ -217,7 +272,7 @@ class Planner:
 
     def _helpers(self) -> Iterator[Process]:
         profile = self.profile
-        rules: dict[str, Any] = {"devices": self._no_gpu, "optional": True, "stop_timeout": 2}
+        rules: dict[str, Any] = {"gpu_count": self._no_gpu, "optional": True, "stop_timeout": 2}
         if wants_tensorboard(profile):
             port = self.manifest.ports["tb"]
             argv = [self.python if profile.built_in else sys.executable, "-P", "-m", "tensorboard.main"]
@@ -225,9 +280,12 @@ class Planner:
             argv += ["--host", profile.tensorboard_host, "--port", str(port)]
             # The fast loader is a second process, with a port of its own.
             argv += ["--load_fast", "false"]
-            after = ["ps"] if profile.built_in else []
+            after = [self._leader] if profile.built_in else []
             ready = Readiness(port=port, timeout=120)
             yield self._process("tb", argv, after=after, ready=ready, restart="on-failure", **rules)
+        if profile.built_in and profile.holdout.episodes and procgen_game(profile.training_env.id):
+            argv = module_argv(self.python, "rlaunch.train.holdout", str(self.run.path))
+            yield self._process("holdout", argv, after=[self._leader], restart="on-failure", **rules)
         wants_htop = (profile.built_in if profile.htop is None else profile.htop) and "htop" not in profile.processes
         htop = shutil.which("htop", path=self.caller.get("PATH"))
         if self.mode != "tmux":
@@ -240,4 +298,4 @@ class Planner:
             self.notices.append("htop is not installed, so the run has no htop window.")
         if profile.visualise:
             argv = module_argv(self.python, "rlaunch.train.watch", str(self.run.path), "{}")
-            yield self._process("watch", argv, after=["ps"], full_screen=True, **rules)
+            yield self._process("watch", argv, after=[self._leader], full_screen=True, **rules)

@@ -15,7 +15,7 @@ from rlaunch.runs.status import read_status
 MARGIN_SECONDS = 15.0
 
 
-def _longest_stop(run: RunDir) -> float:
+def longest_stop(run: RunDir) -> float:
     specs = (run.spec(name).read() for name in run.records())
     return max((spec.stop_timeout for spec in specs if spec), default=10)
 
@@ -33,7 +33,13 @@ def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[I
     """Stop the supervisors, then whatever they left, then tmux. Returns what could not be killed."""
     if run.is_copy():
         return []
-    grace, tmux, records = _longest_stop(run), run.tmux.read(), run.records().values()
+    if run.job.path.exists():  # its processes are on other machines, and Slurm's to end
+        from rlaunch.launch.slurm.submit import end_job
+
+        end_job(run, 2 * (longest_stop(run) + MARGIN_SECONDS))
+        run.forget_secrets()
+        return []
+    grace, tmux, records = longest_stop(run), run.tmux.read(), run.records().values()
     tree.terminate(list({*also, *(record.supervisor for record in records)}), grace + MARGIN_SECONDS)
     programs = [record.program for record in records]
     survivors = tree.sweep(lambda: tree.find_programs(run_id, known=programs), grace)
@@ -47,13 +53,13 @@ def stop_run(run: RunDir, reason: str) -> None:
     if run.is_copy():
         return
     manifest, status = run.manifest(), read_status(run)
-    if status.has_ended:
-        run.end("failed", status.reason or "")  # kept only where the run vanished without an outcome
+    if status.has_ended:  # this is kept only where the run vanished without an outcome
+        run.end("stopped" if status.state == "stopped" else "failed", status.reason or "")
     else:
         run.end("stopped", reason)
     keeper = run.keeper.read()
-    if keeper:
-        tree.terminate([keeper.identity], 2 * (_longest_stop(run) + MARGIN_SECONDS))
+    if keeper and manifest.mode != "slurm":
+        tree.terminate([keeper.identity], 2 * (longest_stop(run) + MARGIN_SECONDS))
     if survivors := shut_down(run, manifest.id):
         pids = ",".join(str(survivor.pid) for survivor in survivors)
         raise RunError(f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`.")

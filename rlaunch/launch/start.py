@@ -20,15 +20,16 @@ from rlaunch.basics import RunError, UserError, suggest
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
-from rlaunch.launch import inherit, plan, tree
+from rlaunch.launch import inherit, memory, plan, tree
 from rlaunch.launch.keeper_start import start_keeper
 from rlaunch.launch.shutdown import shut_down
+from rlaunch.launch.slurm import submit
 from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import installed_packages
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.records import Launch, Manifest, Member, Mode, Process, Progress
+from rlaunch.runs.records import END_STATES, Launch, Manifest, Member, Mode, Node, Process, ProcessRecord, Progress
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
@@ -93,15 +94,31 @@ def _launch_record(run: RunDir, profile: Profile, command: list[str], cwd: str, 
 
 
 def _plan(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
-    processes = plan.Planner(profile, run, manifest, caller, notices).plan()
+    planner = plan.Planner(profile, run, manifest, caller, notices)
+    processes = planner.plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
     manifest = replace(
         manifest,
         steps=profile.steps,
-        members=[Member(p.name, p.main, p.optional) for p in processes],
+        members=[
+            Member(p.name, p.main, p.optional, planner.nodes.get(p.name, 0), p.name in planner.pinned)
+            for p in processes
+        ],
         tensorboard=f"http://{host}:{manifest.ports['tb']}" if "tb" in manifest.ports else None,
     )
     return Planned(run, manifest, profile, processes, notices)
+
+
+def _fitted(manifest: Manifest, profile: Profile, notices: list[str], insist: bool = True) -> Manifest:
+    """With what the run asks of Slurm. On this machine, it is refused if its replay buffer cannot fit."""
+    if manifest.mode != "slurm":
+        if insist and (shortage := memory.replay_shortage(profile)):
+            raise UserError(f"{shortage[0]}. Add --set replay.capacity={shortage[1]}.")
+        return replace(manifest, nodes=[], cores=None)
+    submit.check_settings(profile)
+    nodes = submit.expected_nodes(profile, notices)
+    cores = len(nodes) * submit.cpus_per_node(profile, plan.busy_count(profile), len(nodes))
+    return replace(manifest, nodes=nodes, cores=cores)
 
 
 def _store(planned: Planned) -> None:
@@ -118,6 +135,14 @@ def _hand_over(planned: Planned, ports: Ports) -> None:
     run.token.write(secrets.token_hex(32))
     _store(planned)
     run.outcome.remove()
+    if planned.manifest.mode == "slurm":
+        try:
+            submit.submit(run, planned.manifest, planned.profile, caller)
+        except RunError as error:
+            run.forget_secrets()
+            run.end("failed", str(error))
+            raise
+        return
     keeper = start_keeper(run, caller, [token.fileno() for token in ports.tokens])
     while keeper and run.keeper.read() is None:
         if keeper.poll() is not None:
@@ -164,8 +189,9 @@ def up(request: Request, dry_run: bool = False) -> Planned:
     mode = choose_mode(request.mode, notices)
     run = home.next_run(*naming) if dry_run else home.claim_run(*naming)
     try:
-        with Ports(profile.ports, insist=not dry_run) as ports:
-            planned = _plan(run, _first_manifest(run, request, profile, mode, ports), profile, caller, notices)
+        with Ports(profile.ports, insist=not dry_run and mode != "slurm") as ports:
+            manifest = _fitted(_first_manifest(run, request, profile, mode, ports), profile, notices, not dry_run)
+            planned = _plan(run, manifest, profile, caller, notices)
             if not dry_run:
                 if request.source:
                     inherit.copy_checkpoint(request.source, run, notices)
@@ -189,22 +215,40 @@ def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Pla
         shut_down(run, manifest.id)  # whatever a crash left
         since = inherit.resume_point(run, before, profile, notices)
         cwd = manifest.cwd if os.path.isdir(manifest.cwd) or not manifest.built_in else os.getcwd()
-        with Ports(profile.ports, manifest.ports) as ports:
+        chosen_mode = choose_mode(mode or manifest.mode, notices)
+        with Ports(profile.ports, manifest.ports, insist=chosen_mode != "slurm") as ports:
             manifest = replace(
                 manifest,
                 id=secrets.token_hex(8),  # a copied directory must not claim its original's processes
                 cwd=cwd,
-                mode=choose_mode(mode or manifest.mode, notices),
+                mode=chosen_mode,
                 ports=ports.choose(plan.port_names(profile)),
                 launches=[
                     *manifest.launches,
                     _launch_record(run, profile, ["rlaunch", *sys.argv[1:]], cwd, since),
                 ],
             )
-            planned = _plan(run, manifest, profile, caller, notices)
+            planned = _plan(run, _fitted(manifest, profile, notices), profile, caller, notices)
             run.progress.write(since)
             _hand_over(planned, ports)
     return planned
+
+
+def settle_on(run: RunDir, nodes: list[Node], cores: int) -> None:
+    """On a job's first node, each time that it starts: plan for the nodes that Slurm gave."""
+    manifest, profile = run.manifest(), stored_profile(run, with_environ=True)
+    if shortage := memory.replay_shortage(profile):
+        raise RunError(f"{shortage[0]}. Raise slurm.memory, or add --set replay.capacity={shortage[1]}")
+    launches = manifest.launches
+    if run.keeper.read():  # it was requeued
+        since = inherit.saved_progress(run, profile, [])
+        launches = [*launches, _launch_record(run, profile, ["scontrol", "requeue"], manifest.cwd, since)]
+        run.progress.write(since)
+    run.forget_processes()
+    with Ports(profile.ports, manifest.ports) as ports:
+        chosen = ports.choose(plan.port_names(profile))
+        manifest = replace(manifest, nodes=nodes, cores=cores, ports=chosen, launches=launches)
+        _store(_plan(run, manifest, profile, run.caller_environ.require(), []))
 
 
 def scale(run: RunDir, workers: int) -> Planned:
@@ -227,10 +271,17 @@ def _dismiss(run: RunDir, names: list[str]) -> None:
     grace = max((run.spec(name).require().stop_timeout for name in names), default=0)
     for name in names:
         run.spec(name).remove()
-    records = [record for name in names if (record := run.record(name).read())]
-    tree.terminate([record.supervisor for record in records], grace + 15)
-    run_id = run.manifest().id
-    tree.sweep(lambda: [found for name in names for found in tree.find_programs(run_id, name)], grace)
+    manifest, deadline = run.manifest(), time.monotonic() + grace + 15
+
+    def records() -> list[ProcessRecord]:
+        return [record for name in names if (record := run.record(name).read())]
+
+    if manifest.mode == "slurm":  # their supervisors see that the plan has lost them
+        while any(record.state not in END_STATES for record in records()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    else:
+        tree.terminate([record.supervisor for record in records()], grace + 15)
+        tree.sweep(lambda: [found for name in names for found in tree.find_programs(manifest.id, name)], grace)
     for name in names:
         run.record(name).remove()
         run.heartbeat(name).remove()

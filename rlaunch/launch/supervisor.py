@@ -15,6 +15,7 @@ from rlaunch.launch.keeper_start import KeeperGuard
 from rlaunch.launch.pulse import touch
 from rlaunch.launch.terminal import Pane, Terminal
 from rlaunch.launch.vitals import Vitals
+from rlaunch.machine.gpus import MASK
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import last_error
@@ -38,6 +39,13 @@ class Ending(NamedTuple):
     strike: float = 1.0
 
 
+class Placement(NamedTuple):
+    """A process as it is to run on one node of a Slurm job."""
+
+    node: str
+    process: Process
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
@@ -46,12 +54,13 @@ def describe_exit(code: int) -> str:
 
 
 class Supervisor:
-    def __init__(self, run: RunDir, process: Process) -> None:
-        self.run, self.process = run, process
+    def __init__(self, run: RunDir, process: Process, node: str | None) -> None:
+        self.run, self.process, self._parent = run, process, os.getppid()
         self.terminal = Terminal(run, process)
         self.record = run.record(process.name).read() or ProcessRecord(Identity.own())
         self.record.supervisor = Identity.own()
-        self._keeper = KeeperGuard(run)
+        self.record.node, self.record.gpu_mask = node, process.env.get(MASK)
+        self._keeper = None if node else KeeperGuard(run)
         self._stop_signal: int | None = None
         self._next_chores = 0.0
         self._child: subprocess.Popen[bytes] | None = None
@@ -83,9 +92,10 @@ class Supervisor:
             self._next_chores = time.monotonic() + 1
             touch(self.run.pulse(self.process.name))
             self.terminal.resize()
-            if self._is_dismissed():
+            # On a cluster, a process must not outlive its node's agent: it may be started elsewhere.
+            if self._is_dismissed() or (self.record.node and os.getppid() != self._parent):
                 self._request_stop(signal.SIGTERM)
-            elif not self._stop_signal:
+            elif self._keeper and not self._stop_signal:
                 self._keeper.check()
 
     def _is_dismissed(self) -> bool:
@@ -231,7 +241,7 @@ class Supervisor:
             self._set_state("stopped")
 
 
-def _become_supervisor(run: RunDir, name: str, pane: Pane | None) -> None:
+def _become_supervisor(run: RunDir, name: str, pane: Pane | None, placement: Placement | None) -> None:
     os.setsid()
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the keeper's lock and ports
     with suppress(OSError):
@@ -242,17 +252,21 @@ def _become_supervisor(run: RunDir, name: str, pane: Pane | None) -> None:
         os.dup2(device, 1)
         os.environ["TERM"] = pane.term
     process, record = run.spec(name).read(), run.record(name).read()
-    if process and not (record and record.state in END_STATES) and (lock := try_lock(run.pulse(name))):
+    if process is None or (record and record.state in END_STATES):
+        return
+    if placement:  # only the node's agent starts supervisors, and a shared file system may have no locks
+        Supervisor(run, placement.process, placement.node).supervise()
+    elif lock := try_lock(run.pulse(name)):
         with lock:
-            Supervisor(run, process).supervise()
+            Supervisor(run, process, None).supervise()
 
 
-def fork_supervisor(run: RunDir, name: str, pane: Pane | None) -> Identity:
+def fork_supervisor(run: RunDir, name: str, pane: Pane | None, placement: Placement | None = None) -> Identity:
     """A fork of the keeper starts in a millisecond, where a new interpreter takes a hundred."""
     if pid := os.fork():
         return Identity.of(pid)
     try:
-        _become_supervisor(run, name, pane)
+        _become_supervisor(run, name, pane, placement)
     except BaseException:
         traceback.print_exc()
     finally:
