@@ -50,7 +50,11 @@ class Curiosity(nn.Module):
         convolutions = settings.convolutions or agent.convolutions or AgentSettings().convolutions
         dense = () if spaces.is_image else (settings.hidden,)
         self.encoder = Encoder(spaces, replace(agent, convolutions=convolutions, impala=(), dense=dense))
-        size = self.encoder.size
+        size, self.bottleneck = self.encoder.size, nn.Sequential()
+        if settings.variant == "action" and settings.features:
+            # A few features of fixed length, so that the error reflects novelty and not a picture's contrast.
+            layer, size = orthogonal(nn.Linear(size, settings.features), 1.0), settings.features
+            self.bottleneck.extend([layer, nn.LayerNorm(size, elementwise_affine=False)])
         self.forward_model = _two_layers(size + spaces.actions, settings.hidden, size)
         if settings.variant == "action":
             self.inverse_model = _two_layers(2 * size, settings.hidden, spaces.actions)
@@ -65,13 +69,14 @@ class Curiosity(nn.Module):
         After an episode's last step comes another episode's picture, so that step has no error and no loss.
         """
         settings, within = self.settings, ~rollout.starts[1:]
-        features, scalars = self.encoder(rollout.observations), {}
+        features, scalars = self.bottleneck(self.encoder(rollout.observations)), {}
         if settings.variant == "action":
             guesses = self.inverse_model(torch.cat([features[:-1], features[1:]], -1))
             misses = functional.cross_entropy(guesses.flatten(0, 1), rollout.actions.flatten(), reduction="none")
             scalars["inverse_loss"] = (misses.view_as(within) * within).mean()
             features = features.detach() if settings.detach_features else features
-        taken = functional.one_hot(rollout.actions, self._actions)
+        # As loud as all the features together, or the model is slow to hear the action at all.
+        taken = functional.one_hot(rollout.actions, self._actions) * features.shape[-1] ** 0.5
         predicted = self.forward_model(torch.cat([features[:-1], taken], -1).flatten(0, 1)).unflatten(0, within.shape)
         if settings.variant == "action":
             errors = 0.5 * (predicted - features[1:]).square().sum(-1) * within
@@ -97,6 +102,13 @@ class Curiosity(nn.Module):
 def curiosity_of(agent: Agent) -> Curiosity | None:
     module = getattr(agent, MODULE_NAME, None)
     return module if isinstance(module, Curiosity) else None
+
+
+def relative_rate(agent: Agent, parameter: str) -> float:
+    """Features that shift are errors that no novelty caused, so their encoder may learn more slowly."""
+    if parameter.startswith((f"{MODULE_NAME}.encoder.", f"{MODULE_NAME}.bottleneck.")):
+        return agent.settings.curiosity.encoder_rate
+    return agent.relative_rate(parameter)
 
 
 def whole_loss(agent: Agent, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:

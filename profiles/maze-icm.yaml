@@ -1,10 +1,10 @@
 version: 1
 description: Curiosity in a small maze whose one reward is out of a random walk's reach. A quick test of ICM.
 workers: 1
-steps: 200_000
+steps: 300_000
 target_return: 0.8
 return_window: 50
-patience_steps: 200_000
+patience_steps: 300_000
 env:
   id: rlaunch/SparseMaze-v0
   batch: 16
@@ -15,22 +15,26 @@ agent:
     - {channels: 8, kernel: 4, stride: 4}
   activation: elu
   dense: []
-  memory: 64
+  memory: 32
   trace: true
   rollout: 16
-  gamma: 0.95
+  gamma: 0.98
   gae_lambda: 0.9
   value_weight: 1
-  entropy_weight: 0.05
+  entropy_weight: 0.03
   normalise_advantages: true
   curiosity:
     variant: action
-    hidden: 64
+    features: 8
+    hidden: 128
     loss_weight: 1
+    forward_share: 0.5
     detach_features: true
-    standardise_bonus: true
-    bonus_weight: 0.01
+    encoder_rate: 0.05
+    bonus_weight: 0.02
 optimizer:
-  learning_rate: 2e-3
+  name: soap
+  learning_rate: 4e-3
   beta2: 0.99
+  epsilon: 1e-8
   max_gradient_norm: 5

@@ -50,13 +50,14 @@ class Cli:
         self.env |= {"RLAUNCH_HOME": str(self.home), "TMUX_TMPDIR": sockets, "STARTED_BY_TEST": self._mark}
         self.env |= {"TERM": "xterm-256color", "LANG": "C.UTF-8"}
         self._started = []
+        self.prefix = []  # a command that runs rlaunch somewhere else
 
     def _environ(self, changes):
         return {name: value for name, value in (self.env | (changes or {})).items() if value is not None}
 
     def run(self, *arguments, code=0, env=None, cwd=None, stdin=""):
         done = subprocess.run(
-            [*RLAUNCH, *map(str, arguments)],
+            [*self.prefix, *RLAUNCH, *map(str, arguments)],
             env=self._environ(env),
             cwd=cwd or self.folder,
             input=stdin,

@@ -133,6 +133,8 @@ def read_status(run: RunDir) -> RunStatus:
     beats = {member.name: run.heartbeat(member.name).read() for member in manifest.members}
     job = run.job.read()
     job_state = recent_state(job) if job else None
+    if job_state and job_state.is_running and keeper and keeper.interrupted:  # the records are of its last start
+        job_state = JobState("REQUEUEING")
     processes = [_process_status(run, m, beats[m.name], live, outcome is None, job_state) for m in manifest.members]
     is_copy = not live and run.is_copy()
     for process in processes if is_copy else ():

@@ -72,12 +72,14 @@ class Replayed:
         self._batch, self._stride = profile.learner.batch, agent.settings.rollout
         self.replay = Replay(profile.replay, agent.spaces, frames, self._length, self._stride, profile.seed)
         self._recent: WeakKeyDictionary[object, list[tuple[Rollout, Array]]] = WeakKeyDictionary()
+        self._last_frames: WeakKeyDictionary[object, Array] = WeakKeyDictionary()
         self._owed = 0.0  # steps to replay before the ratio is met
         self._added = self._replayed = 0
 
     def add(self, source: object, rollout: Rollout) -> None:
         rollout, recent = rollout.columns(self._exploring), self._recent.setdefault(source, [])
-        places = self.replay.store(rollout, recent[-1][1][-1] if recent else None)
+        places = self.replay.store(rollout, self._last_frames.get(source))
+        self._last_frames[source] = places[-1]
         recent.append((rollout._replace(observations=torch.empty(0)), places))
         if self.replay.stored >= self._settings.warm_up:
             self._owed += self._settings.ratio * rollout.actions.numel()

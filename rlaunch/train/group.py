@@ -13,6 +13,7 @@ import shutil
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -96,8 +97,13 @@ class Group:
         if self.is_outdated():
             raise GroupLost
 
-    def form(self, gpu: str | None = None) -> None:
+    def join(self, gpu: str | None = None) -> None:
         """`gpu` identifies this worker's GPU. NCCL carries the gradients if every worker has one to itself."""
+        while True:
+            with suppress(GroupLost):
+                return self._form(gpu)
+
+    def _form(self, gpu: str | None) -> None:
         self._gloo = self._nccl = None  # closes the old connections, which tells the others
         if not self._name or not self.is_outdated():
             self._run.seat(self.rank).write(secrets.token_hex(8))

@@ -39,7 +39,7 @@ class Peer:
 
     def _join(self) -> None:
         optimizer = self._updater.optimizer
-        self._group.form(self._gpu)
+        self._group.join(self._gpu)
         counters = torch.tensor([self.leader.tally.step if self.leader else 0, optimizer.updates])
         self._group.copy_first([counters, *self._updater.agent.state_dict().values(), *optimizer.tensors().values()])
         self._step, optimizer.updates = counters.tolist()

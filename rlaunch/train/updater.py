@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlaunch.algos.agent import Agent
+from rlaunch.algos.curiosity import relative_rate
 from rlaunch.algos.optimizers import learning_rate_at, make_optimizer
 from rlaunch.algos.settings import OptimizerSettings
 from rlaunch.train.flat import FlatWeights
@@ -16,7 +17,7 @@ class Updater:
         self.agent, self._settings, self.weights = agent, settings, FlatWeights(agent)
         named = self.weights.named
         self.optimizer = make_optimizer(self.weights.trainable, settings, [p.shape for p in named.values()])
-        self._rates = torch.cat([p.new_full((p.numel(),), agent.relative_rate(name)) for name, p in named.items()])
+        self._rates = torch.cat([p.new_full((p.numel(),), relative_rate(agent, name)) for name, p in named.items()])
 
     def apply(self, gradient: Tensor, step: int) -> float:
         """Returns the gradient's norm. Where that is not finite, nothing has changed."""

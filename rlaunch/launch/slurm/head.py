@@ -114,9 +114,9 @@ def main(path: str, run_id: str) -> None:
             record = KeeperRecord(Identity.own())
             keeper = Keeper(run, NodeAgents(run, job, record), record)
             keeper.keep(signals)
-            record.interrupted = bool(signals)
+            record.interrupted = not run.outcome.path.exists()
             keeper.close()
-            if signals and not run.outcome.path.exists():
+            if signals and record.interrupted:
                 _after_interruption(run, job, keeper, signals[0])
     except UserError as error:
         run.end("failed", str(error))

@@ -1,0 +1,223 @@
+"""Runs across a real Slurm's nodes, and across a network link."""
+
+import json
+import shlex
+import sys
+
+import pytest
+from cluster import PROGRAMS, Cluster, Namespace, why_no_namespaces
+from harness import ENDLESS, LEAN, SLEEP, eventually, python
+
+pytestmark = pytest.mark.xdist_group("slurm")
+ON_TWO_NODES = ["--mode", "slurm", "--nodes", 2, "--name", "run"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := why_no_namespaces(*PROGRAMS):
+        pytest.skip(reason)
+    cluster = Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def login(cluster, cli):
+    """Commands run as on a login node, where no process of a job can be seen."""
+    cli.env |= cluster.env
+    cli.prefix = [*cluster.network.enter, "unshare", "--pid", "--fork", "--mount-proc"]
+    cluster.until_idle()
+    return cli
+
+
+def status_when(login, condition, name="run"):
+    return eventually(lambda: condition(status := login.json("status", name)) and status, 90)
+
+
+def places(status):
+    return {process["name"]: process["node"] for process in status["processes"] if process["state"] == "running"}
+
+
+def advanced(login):
+    step = login.dir().progress.read().step
+    eventually(lambda: login.dir().progress.read().step > step)
+
+
+def test_a_dry_run_prints_the_batch_script_without_a_cluster(cli):
+    flags = ["--partition", "gpu", "--account", "lab", "--time", "2:00:00", "--gpus-per-node", "a100:2"]
+    plan = cli.json(
+        "up", "pong-feudal", "--workers", 64, "-m", "slurm", "--nodes", 4, *flags, "--slurm-option=--qos high", "-n"
+    )
+    expected = [
+        "nodes=4",
+        "cpus-per-task=16",
+        "partition=gpu",
+        "account=lab",
+        "time=2:00:00",
+        "gres=gpu:a100:2",
+        "qos high",
+    ]
+    assert {f"#SBATCH --{option}" for option in expected} <= set(plan["batch_script"].splitlines())
+    nodes = [process["node"] for process in plan["processes"]]
+    assert nodes[0] == "node-0" and [nodes[1:65].count(f"node-{index}") for index in range(4)] == [16] * 4
+    assert "Add --mode slurm" in cli.refused("up", "pong-a3c", "--nodes", 2)
+    assert "--account" in cli.refused("up", "pong-a3c", "-m", "slurm", "--account", "a\nrm x", "-n")
+
+
+def test_slurms_refusals_are_shown_as_it_gave_them(login):
+    job = login.profile(job=SLEEP)
+    assert "invalid partition specified: nope" in login.refused("up", job, *ON_TWO_NODES, "--partition", "nope", code=1)
+    assert "configuration is not available" in login.refused("up", job, *ON_TWO_NODES, "--gpus-per-node", 9, code=1)
+    assert login.json("status") == []
+    checks = login.json("doctor", job, "--mode", "slurm", "--set", "slurm.nodes=5", code=1)["checks"]
+    assert [check["name"] for check in checks if check["status"] == "fail"] == ["slurm"]
+
+
+def test_training_across_nodes_outlives_requeues_and_a_lost_node_until_it_is_cancelled(cluster, login):
+    def requeued():
+        eventually(lambda: cluster.run("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
+        waiting = login.json("status", "run")
+        assert waiting["state"] == "starting" and "pending (BeginTime)" in waiting["reason"]
+        assert run.saved_steps()[0] == waiting["step"] > 0, "it saved its last step"
+        cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        assert status_when(login, lambda status: status["state"] == "running")["step"] > waiting["step"]
+
+    login.run("up", *ENDLESS, *ON_TWO_NODES, "--workers", 1, "--set", "tensorboard=true", "--time", 60)
+    status, run = status_when(login, lambda status: status["state"] == "running"), login.dir()
+    job, port = status["job"], run.manifest().ports["tb"]
+    assert places(status) == {"ps": "n1", "worker-0": "n2", "tb": "n1"}
+    assert f"ssh -N -L {port}:127.0.0.1:{port} -J " in login.run("status", "run").stdout
+    assert "on n2" in login.run("doctor", "run").stdout and "n2" in login.run("top").stdout
+    assert "steps/s" in login.run("logs", "ps").stdout
+
+    cluster.run("scancel", "--batch", "--signal=USR1", job)  # as Slurm does before the time limit
+    requeued()
+    cluster.run("scontrol", "requeue", job)  # as at a preemption
+    requeued()
+    cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+    try:
+        status_when(login, lambda status: places(status).get("worker-0") == "n1")
+        advanced(login)
+    finally:
+        cluster.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+    cluster.run("scancel", job)
+    ended = login.json("wait")
+    assert ended["state"] == "stopped" and "CANCELLED" in ended["reason"] and run.saved_steps()[0] == ended["step"]
+    assert login.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    ("profile", "workers", "expected"),
+    [
+        ("cartpole-ppo", 2, {"worker-0": "n1", "worker-1": "n2"}),
+        ("cartpole-r2d2", 1, {"learner": "n1", "actor-0": "n2"}),
+    ],
+)
+def test_the_other_loops_train_across_nodes(cluster, login, profile, workers, expected):
+    login.run("up", profile, *LEAN, *ON_TWO_NODES, "--workers", workers, "--set", "target_return=null")
+    assert places(status_when(login, lambda status: status["state"] == "running")) == expected
+    eventually(lambda: login.dir().progress.read().updates)
+    login.run("down")
+    assert login.dir().saved_steps()[0] == login.json("status", "run")["step"]
+    assert login.leftovers(2) == []
+
+
+SERVER = """
+import socket, sys
+server = socket.create_server((sys.argv[1], int(sys.argv[2])))
+while True: server.accept()[0].sendall(b"hello")
+"""
+CLIENT = """
+import json, os, socket, sys, time
+greeting = socket.create_connection((sys.argv[1], int(sys.argv[2]))).recv(9).decode()
+print(json.dumps([greeting, os.environ["SLURMD_NODENAME"], os.environ["CUDA_VISIBLE_DEVICES"], os.environ["MINE"]]))
+time.sleep(600)
+"""
+
+
+def test_own_scripts_find_each_other_and_share_each_nodes_gpus(cluster, login):
+    def said(index):
+        lines = eventually(
+            lambda: [x for x in login.dir().log(f"actor-{index}").read_text().splitlines() if "hello" in x]
+        )
+        return json.loads(lines[-1])
+
+    address = ("{host.learner}", "{port.learner}")
+    profile = login.profile(
+        learner={"command": python(SERVER, *address), "gpus": 0, "ready": {"port": "learner"}},
+        actor={"command": python(CLIENT, *address), "count": "{workers}", "gpus": 1, "after": ["learner"]},
+    )
+    odd, comment = login.folder / 'it\'s %j $(touch x) "here"', 'a "b" \\ # $(c)'
+    options = ["--gpus-per-node", 2, "--log-dir", odd, f"--slurm-option=--comment={shlex.quote(comment)}"]
+    login.run("up", profile, *ON_TWO_NODES, "-w", 3, *options, env={"CUDA_VISIBLE_DEVICES": "7", "MINE": "kept"})
+    status_when(login, lambda status: status["state"] == "running")
+    assert [said(index) for index in range(3)] == [
+        ["hello", *place, "kept"] for place in (("n2", "0"), ("n1", "0"), ("n2", "1"))
+    ]
+    assert cluster.run("squeue", "-h", "-o", "%k") == comment
+    login.run("scale", "--workers", 1)
+    assert places(login.json("status", "run")) == {"learner": "n1", "actor-0": "n2"}
+    login.run("down")
+    assert login.leftovers(2) == []
+
+    login.run("resume", "--slurm-option=--hold")
+    assert "pending (JobHeldUser)" in login.run("status", "run").stdout
+    login.run("down")
+    assert login.json("status", "run")["state"] == "stopped" and cluster.run("squeue", "-h") == ""
+
+
+def test_an_existing_allocation_is_used_and_a_sweep_queues_its_runs(cluster, login):
+    login.prefix = cluster.network.enter  # what these start must outlive the command
+    where = python("import os; print(os.environ['SLURM_JOB_ID'], os.environ['SLURMD_NODENAME'])")
+    profile = login.profile(job={"command": where, "count": 2})
+    job = cluster.run("sbatch", "--parsable", "--nodes=2", "--output=/dev/null", "--wrap=sleep 120")
+    try:
+        eventually(lambda: cluster.run("squeue", "-h", "-o", "%T") == "RUNNING")
+        login.run("up", profile, "--mode", "slurm", "--name", "run", env={"SLURM_JOB_ID": job})
+        assert (
+            login.json("wait")["state"] == "finished" and cluster.run("squeue", "-h", "-o", "%i %T") == f"{job} RUNNING"
+        )
+        assert [f"{job} n{index + 1}" in login.dir().log(f"job-{index}").read_text() for index in range(2)] == [
+            True
+        ] * 2
+    finally:
+        cluster.run("scancel", job)
+    swept = login.json("sweep", profile, "--mode", "slurm", "--seeds", 2)["runs"]
+    assert [run["state"] for run in swept] == ["finished"] * 2
+    assert len({login.json("status", run["name"])["job"] for run in swept}) == 2
+
+
+@pytest.fixture
+def two_networks():
+    if reason := why_no_namespaces("ip", "nsenter"):
+        pytest.skip(reason)
+    near, far = Namespace(), Namespace()
+    try:
+        near.ip(f"link add wire type veth peer name wire netns {far.pid}")
+        for number, network in enumerate((near, far), 1):
+            network.ip(f"address add 192.0.2.{number}/24 dev wire")
+            network.ip("link set wire up")
+        yield near, far
+    finally:
+        near.close()
+        far.close()
+
+
+def test_a_worker_in_another_network_rejoins_after_its_link_was_cut(two_networks, cli):
+    near, far = two_networks
+    wrapper = cli.write(
+        "tools/python",
+        f'#!/bin/sh\ncase "$RLAUNCH_PROCESS" in worker-*) exec {shlex.join(far.enter)} {sys.executable} "$@";; esac\n'
+        f'exec {sys.executable} "$@"\n',
+    )
+    wrapper.chmod(0o755)
+    cli.prefix = near.enter
+    settings = ["--set", "server.host=192.0.2.1", "--set", "supervision.stall_timeout=12"]
+    pid = cli.up(*ENDLESS, "-w", 1, "--python", wrapper, *settings)["processes"][1]["pid"]
+    far.ip("link set wire down")
+    cli.until(lambda status: status["state"] == "stalled")  # by now both ends have given the connection up
+    far.ip("link set wire up")
+    assert cli.until_advanced()["by_name"]["worker-0"]["pid"] == pid
