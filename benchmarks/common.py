@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,7 +18,9 @@ from rlaunch.runs import home
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.rundir import RunDir
 
+PEERS = Path(__file__).parent / "peers"
 RLAUNCH = str(Path(sys.executable).with_name("rlaunch"))
+_WORKING = ("worker", "actor", "learner")
 
 
 @contextmanager
@@ -91,7 +94,7 @@ class Speed(NamedTuple):
 def speed_between(first: Reading, last: Reading) -> Speed:
     spent = {name: seconds - first.cpu.get(name, 0) for name, seconds in last.cpu.items()}
     total, steps = sum(spent.values()), last.step - first.step
-    overhead = sum(seconds for name, seconds in spent.items() if not name.startswith("worker")) / total
+    overhead = sum(seconds for name, seconds in spent.items() if not name.startswith(_WORKING)) / total
     return Speed(steps / (last.time - first.time), steps / total, overhead)
 
 
@@ -100,3 +103,34 @@ def measure_speed(run: RunDir, seconds: float) -> Speed:
     first = read_meter(run)
     time.sleep(seconds)
     return speed_between(first, read_meter(run))
+
+
+def measure_peer(
+    argv: list[str], environ: dict[str, str], seconds: float, copies: int = 1
+) -> tuple[Speed, float | None]:
+    """The speed from its first thousand steps on, and the mean of its last 20 games."""
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
+        steps, scores = Path(folder, "steps"), Path(folder, "scores")
+        steps.touch()
+        scores.touch()
+        env = os.environ | environ | {"PEER_FOLDER": folder}
+        roots = [psutil.Popen(argv, env=env, stdout=log, stderr=log) for _ in range(copies)]
+
+        def everyone() -> list[psutil.Process]:
+            if any(root.poll() is not None for root in roots):
+                sys.exit(f"{argv} ended:\n{Path(log.name).read_text()[-3000:]}")
+            return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+        try:
+            while everyone() and steps.stat().st_size < 1000:
+                time.sleep(0.2)
+            first_step, first_cpu = steps.stat().st_size, cpu_seconds(everyone())
+            time.sleep(seconds)
+            done, cpu = steps.stat().st_size - first_step, cpu_seconds(everyone()) - first_cpu
+        finally:
+            for root in roots:
+                for process in [*root.children(recursive=True), root] if root.poll() is None else []:
+                    process.kill()
+                root.wait()
+        last_games = [float(line) for line in scores.read_text().split()][-20:]
+    return Speed(done / seconds, done / cpu), fmean(last_games) if last_games else None

@@ -29,7 +29,7 @@ def victims(run: RunDir) -> dict[str, list[Identity]]:
     found = defaultdict(list)
     for name, record in sorted(run.records().items()):
         assert record.program
-        found["server" if name == "ps" else "worker"].append(record.program)
+        found["server" if name in ("ps", "learner") else "worker"].append(record.program)
         found["supervisor"].append(record.supervisor)
     return found | {"keeper": [run.keeper.require().identity]}
 
@@ -76,11 +76,12 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--burst", type=int, default=6, help="the most faults before the run is left to recover")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--profile", default="cartpole-a3c", help="or cartpole-ppo, or cartpole-r2d2")
     parser.add_argument("--mode", default="nohup")
     options = parser.parse_args()
     dice, recoveries, counts = random.Random(options.seed), defaultdict(list), defaultdict(int)
     with private_home():
-        run = up("cartpole-a3c", "--seed", options.seed, "-m", options.mode, *(f"--set={s}" for s in SETTINGS))
+        run = up(options.profile, "--seed", options.seed, "-m", options.mode, *(f"--set={s}" for s in SETTINGS))
         full_speed, newest = median(recent_speed(run) for _ in range(3)), 0
         slow_bursts = 0
         first_return = read_status(run).mean_return
@@ -119,7 +120,9 @@ def main() -> None:
             f"{len(seconds)} bursts with {burst}: full speed after {median(seconds):.1f} s, at most {max(seconds):.1f}"
         )
     print(f"After {slow_bursts} bursts the run came back at under 80% of its first speed.")
-    print(f"Return {first_return:.0f} at the first fault and {score:.0f} at step {newest:,}; left over: {survivors}")
+    print(
+        f"Return {first_return or 0:.0f} at the first fault and {score:.0f} at step {newest:,}; left over: {survivors}"
+    )
     sys.exit(bool(survivors) or score < 400)
 
 

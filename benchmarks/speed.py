@@ -9,18 +9,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
 
-import psutil
 from ale_py import roms
-from common import Speed, cpu_seconds, measure_speed, private_home, rlaunch, up
+from common import PEERS, Speed, measure_peer, measure_speed, private_home, rlaunch, up
 
 from rlaunch.machine.cores import usable_core_count
 
-PEERS = Path(__file__).parent / "peers"
 PACKAGES = {
     "sb3": ["stable-baselines3", f"ale-py=={version('ale-py')}", "opencv-python-headless"],
     "sample_factory": ["sample-factory", "gymnasium[atari]==0.29.1", "ale-py==0.8.1", "numpy<2"],
@@ -32,6 +28,8 @@ LABELS = {
     ("sample_factory", "small"): "Sample Factory, 42x42, our network",
 }
 ROM = str(roms.get_rom_path("pong"))
+ENVIRON = {"PONG_ROM": ROM}
+OURS = ("pong-a3c", "pong-feudal", "pong-vtrace")
 
 
 def peer_python(peer: str, venvs: Path) -> str:
@@ -45,61 +43,34 @@ def peer_python(peer: str, venvs: Path) -> str:
     return str(python)
 
 
-def measure_peer(argv: list[str], seconds: float, copies: int = 1) -> tuple[Speed, float | None]:
-    """The speed from its first thousand steps on, and the mean of its last 20 games."""
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
-        steps, scores = Path(folder, "steps"), Path(folder, "scores")
-        steps.touch()
-        scores.touch()
-        env = os.environ | {"PONG_ROM": ROM, "PEER_FOLDER": folder}
-        roots = [psutil.Popen(argv, env=env, stdout=log, stderr=log) for _ in range(copies)]
-
-        def everyone() -> list[psutil.Process]:
-            if any(root.poll() is not None for root in roots):
-                sys.exit(f"{argv} ended:\n{Path(log.name).read_text()[-3000:]}")
-            return [process for root in roots for process in (root, *root.children(recursive=True))]
-
-        try:
-            while everyone() and steps.stat().st_size < 1000:
-                time.sleep(0.2)
-            first_step, first_cpu = steps.stat().st_size, cpu_seconds(everyone())
-            time.sleep(seconds)
-            done, cpu = steps.stat().st_size - first_step, cpu_seconds(everyone()) - first_cpu
-        finally:
-            for root in roots:
-                for process in [*root.children(recursive=True), root] if root.poll() is None else []:
-                    process.kill()
-                root.wait()
-        last_games = [float(line) for line in scores.read_text().split()][-20:]
-    return Speed(done / seconds, done / cpu), fmean(last_games) if last_games else None
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each speed")
-    parser.add_argument("--peer-seconds", type=float, default=300, help="the time that rlaunch needs for +18")
+    parser.add_argument("--peer-seconds", type=float, default=420, help="the time that rlaunch needs for +18")
     parser.add_argument("--venvs", type=Path, default=Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}"))
     options = parser.parse_args()
     pythons = {peer: peer_python(peer, options.venvs) for peer in PACKAGES if options.peer_seconds}
     ours: dict[str, Speed] = {}
     with private_home():
-        for profile in ("pong-a3c", "pong-feudal", "pong-a3c-classic"):
+        for profile in (*OURS, "pong-a3c-classic"):
             ours[profile] = measure_speed(up(profile, "--seed", 0), options.seconds)
             rlaunch("down")
 
     def report(label: str, speed: Speed, score: float | None = None) -> None:
-        a3c, feudal = (ours[name].per_cpu_second / speed.per_cpu_second for name in ("pong-a3c", "pong-feudal"))
-        line = f"{label:48} {speed.per_second:8,.0f} {speed.per_cpu_second:12,.0f} {a3c:8.2f}x {feudal:11.2f}x"
+        ratios = "".join(f"{ours[name].per_cpu_second / speed.per_cpu_second:11.2f}x" for name in OURS)
+        line = f"{label:48} {speed.per_second:8,.0f} {speed.per_cpu_second:12,.0f}{ratios}"
         line += "" if speed.overhead is None else f"   {speed.overhead:.1%} of its CPU outside workers"
         print(line + ("" if score is None else f"   score {score:.1f} after {options.peer_seconds:.0f} s"), flush=True)
 
-    print(f"{'':48} {'steps/s':>8} {'steps/CPU-s':>12} {'pong-a3c':>9} {'pong-feudal':>12}")
+    print(f"{'':48} {'steps/s':>8} {'steps/CPU-s':>12}" + "".join(f"{name:>12}" for name in OURS))
     emulator = [sys.executable, str(PEERS / "run_emulator.py")]
-    report("bare emulator, one on each core", *measure_peer(emulator, options.seconds, usable_core_count()))
+    report("bare emulator, one on each core", *measure_peer(emulator, ENVIRON, options.seconds, usable_core_count()))
     for profile, speed in ours.items():
         report(profile, speed)
     for (peer, variant), label in LABELS.items() if pythons else ():
-        report(label, *measure_peer([pythons[peer], str(PEERS / f"run_{peer}.py"), variant], options.peer_seconds))
+        report(
+            label, *measure_peer([pythons[peer], str(PEERS / f"run_{peer}.py"), variant], ENVIRON, options.peer_seconds)
+        )
 
 
 if __name__ == "__main__":

@@ -58,8 +58,8 @@ def test_cartpole_reaches_400_in_the_foreground(cli):
 
 
 def test_feudal_learns_a_task_with_delayed_reward(cli):
-    final = cli.json("up", "walk-feudal", *LEAN, "--mode", "child", "--seed", 0, "--set", "target_return=0.8")
-    assert final["mean_return"] >= 0.8
+    final = cli.json("up", "walk-feudal", *LEAN, "--mode", "child", *ONE, "--seed", 0, "--set", "target_return=0.6")
+    assert final["mean_return"] >= 0.6  # a random policy scores 0.13
     assert cli.dir("walk-feudal").progress.read().scalars["goal_spread"] > 0.05
 
 

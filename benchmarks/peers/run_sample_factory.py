@@ -16,7 +16,7 @@ from sf_examples.atari.train_atari import parse_atari_args
 from torch import nn
 
 SMALL = [
-    *("--use_rnn=True", "--rnn_type=lstm", "--rnn_size=64", "--rollout=32", "--recurrence=32", "--num_epochs=1"),
+    *("--use_rnn=True", "--rnn_type=lstm", "--rnn_size=128", "--rollout=32", "--recurrence=32", "--num_epochs=1"),
     *("--batch_size=512", "--num_batches_per_epoch=1", "--async_rl=True", "--env_frameskip=1"),
     *(f"--num_workers={os.cpu_count()}", "--num_envs_per_worker=16", "--worker_num_splits=2"),
 ]
@@ -26,8 +26,8 @@ class SmallEncoder(Encoder):
     def __init__(self, cfg: Any, _space: gymnasium.Space) -> None:
         super().__init__(cfg)
         self.layers = nn.Sequential(
-            *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 24, 3), nn.ELU()),
-            *(nn.Conv2d(24, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Flatten()),
+            *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 32, 3), nn.ELU()),
+            *(nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Flatten()),
         )
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:

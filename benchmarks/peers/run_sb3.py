@@ -18,11 +18,11 @@ class SmallEncoder(BaseFeaturesExtractor):
     """A2C has no recurrent policy here, so a dense layer stands for the LSTM."""
 
     def __init__(self, space: gymnasium.Space) -> None:
-        super().__init__(space, 64)
+        super().__init__(space, 128)
         self.layers = nn.Sequential(
-            *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 24, 3), nn.ELU()),
-            *(nn.Conv2d(24, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU()),
-            *(nn.Flatten(), nn.Linear(128, 64), nn.ELU()),
+            *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 32, 3), nn.ELU()),
+            *(nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU()),
+            *(nn.Flatten(), nn.Linear(128, 128), nn.ELU()),
         )
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 Only the package is borrowed. Putting its parent on sys.path would bring all of another environment along.
 """
 
+import gc
 import importlib.util
 import os
 import sys
@@ -15,7 +16,10 @@ if __name__ == "__main__":
     spec.loader.exec_module(sys.modules["rlaunch"])
     from rlaunch.basics import UserError
 
+    gc.disable()  # importing torch makes no garbage, and a fifth of its time went on looking for some
     module = importlib.import_module(sys.argv[1])
+    gc.freeze()
+    gc.enable()
     sys.path.append(os.getcwd())  # for `module:name`; last, so that a user's random.py shadows nothing
     try:
         module.main(*sys.argv[2:])
