@@ -1,5 +1,6 @@
 """ViZDoom's MyWayHome, with the dense, sparse and very sparse starts of Pathak et al. 2017."""
 
+import faulthandler
 import os
 import signal
 import tempfile
@@ -28,13 +29,18 @@ _SHARED_FILES = ("ViZDoomSM", "ViZDoomMQCtr", "ViZDoomMQDoom")
 
 
 @contextmanager
-def _termination_put_off() -> Iterator[None]:
+def _signals_kept() -> Iterator[None]:
+    """Puts SIGTERM off, and afterwards takes back the signals that ViZDoom claims."""
     caught: list[int] = []
     before = signal.signal(signal.SIGTERM, lambda number, _frame: caught.append(number))
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
+        if os.environ.get("PYTHONFAULTHANDLER"):
+            faulthandler.disable()
+            faulthandler.enable()
         if caught:
             signal.raise_signal(signal.SIGTERM)
 
@@ -51,7 +57,7 @@ def start_engine(seed: int, with_map: bool = False) -> Any:
     engine.add_game_args("+sv_cheats 1")  # for `warp`
     engine.set_sectors_info_enabled(with_map)
     engine.set_seed(seed)
-    with _termination_put_off(), tempfile.TemporaryDirectory(prefix="rlaunch-doom-") as folder, chdir(folder):
+    with _signals_kept(), tempfile.TemporaryDirectory(prefix="rlaunch-doom-") as folder, chdir(folder):
         earlier = psutil.Process().children()
         engine.init()
         for child in set(psutil.Process().children()).difference(earlier):

@@ -82,7 +82,8 @@ def test_a_curious_doom_run_shows_its_map_and_leaves_no_engine_or_file(cli):
 
     old = engines()
     names = [words[words.index("+viz_instance_id") + 1] for words in (engine.cmdline() for engine in old)]
-    cli.until_restarted("worker-0", cli.kill("worker-0", signal.SIGKILL))
+    cli.until_restarted("worker-0", cli.kill("worker-0", signal.SIGABRT))
+    assert "most recent call first" in cli.dir().log("worker-0").read_text(), "a stall would show its stack"
     assert len(old) == 2 and not any(engine.is_running() for engine in old)
     cli.run("down")
     assert not [path for name in names for path in Path("/dev/shm").glob(f"*{name}")]

@@ -10,7 +10,6 @@ import hmac
 import os
 import secrets
 import shutil
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +17,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from rlaunch.basics import RunError
+from rlaunch.machine.network import interface_towards
 from rlaunch.runs.files import replacing
 from rlaunch.runs.rundir import RunDir
 
@@ -35,14 +34,6 @@ _AS_LONG_AS_IT_TAKES = timedelta(days=30)
 
 class GroupLost(Exception):
     pass
-
-
-def interface_towards(host: str) -> str:
-    """Gloo listens on the interface that it is given, or else on whichever the host's name resolves to."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # only picks a route: nothing is sent
-        own = probe.getsockname()[0]
-    return next(name for name, addresses in psutil.net_if_addrs().items() if own in (a.address for a in addresses))
 
 
 class _Meeting(dist.Store):  # type: ignore[name-defined,misc]
@@ -76,6 +67,7 @@ class Group:
 
     def __init__(self, run: RunDir, rank: int, host: str, tick: Callable[[], object]) -> None:
         self._run, self.rank, self._tick, self._token = run, rank, tick, run.token.require().encode()
+        # Left alone, Gloo listens wherever the host's name leads.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(host))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
         self.size, self._name = 0, ""
@@ -162,7 +154,8 @@ class Group:
     def copy_first(self, tensors: list[Tensor]) -> None:
         """Everyone's tensors become those of rank 0."""
         for tensor in tensors:
-            tensor.copy_(self.total(tensor.contiguous() if self.rank == 0 else tensor.new_zeros(tensor.shape)))
+            carrier = tensor.new_zeros(tensor.shape)  # so that a loss halfway harms no original
+            tensor.copy_(self.total(carrier.copy_(tensor) if self.rank == 0 else carrier))
 
     def gather(self, own: bytes) -> list[bytes]:
         lengths = torch.zeros(self.size, dtype=torch.int64)

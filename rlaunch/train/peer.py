@@ -69,6 +69,7 @@ class Peer:
             collector.heart.beat("learning")
             if self.leader:
                 self.leader.journal.count(0, [], scalars | self.leader.note_update(norm, "the group"))
+        group.copy_first([self._updater.weights.trainable])  # unlike CPUs round differently, and would drift apart
         scalars = {name: value.item() for name, value in bonus.items()}
         must_change = self._report(Report(scalars=scalars, wants_new_group=group.is_outdated()))
         if self.leader:

@@ -1,9 +1,9 @@
 """The nodes of a job, and which processes run on which."""
 
 import re
-import socket
-from contextlib import suppress
 
+from rlaunch.basics import RunError
+from rlaunch.machine.network import address_towards
 from rlaunch.runs.jobs import slurm
 from rlaunch.runs.records import Member, Node
 
@@ -17,21 +17,17 @@ def core_count(job_id: str) -> int:
     return int(slurm("squeue", "-h", "-j", job_id, "-o", "%C"))
 
 
-def nodes_of(job_id: str, first: str | None = None) -> list[Node]:
-    """A node's name need not resolve, so its address comes from Slurm."""
-    names = sorted(node_names(job_id), key=lambda name: name != first)
+def nodes_of(job_id: str, own: str | None = None) -> list[Node]:
+    """The caller's `own` node comes first. A node's name need not resolve, so its address comes from Slurm."""
+    names = sorted(node_names(job_id), key=lambda name: name != own)
     described = slurm("scontrol", "-o", "show", "node", ",".join(names))
     addresses = dict(re.findall(r"(?m)^NodeName=(\S+) .*?\bNodeAddr=(\S+)", described))
-    for name, address in addresses.items():
-        with suppress(OSError):
-            addresses[name] = _reachable(address)
+    if own and len(names) > 1:
+        try:
+            addresses[own] = address_towards(addresses[names[1]])
+        except OSError as error:
+            raise RunError(f"{own} finds no way to {addresses[names[1]]}: {error}. Check its NodeAddr") from None
     return [Node(name, addresses[name]) for name in names]
-
-
-def _reachable(address: str) -> str:
-    """Debian maps a machine's own name to 127.0.1.1, which is of no use to the other nodes."""
-    resolved = socket.gethostbyname(address)
-    return address if resolved.startswith("127.") else resolved
 
 
 def node_of(member: Member, position: int, nodes: list[Node], lost: list[str]) -> str:

@@ -108,7 +108,7 @@ def main(path: str, run_id: str) -> None:
         return
     try:
         if not run.outcome.path.exists():
-            nodes = allocation.nodes_of(job.id, first=os.environ["SLURMD_NODENAME"])
+            nodes = allocation.nodes_of(job.id, own=os.environ["SLURMD_NODENAME"])
             used = nodes[: len(run.manifest().nodes)] if job.borrowed else nodes
             start.settle_on(run, used, allocation.core_count(job.id) * len(used) // len(nodes))
             record = KeeperRecord(Identity.own())
