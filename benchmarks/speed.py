@@ -47,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each speed")
     parser.add_argument("--peer-seconds", type=float, default=420, help="the time that rlaunch needs for +18")
+    parser.add_argument("--scored", nargs="*", default=["usual", "small"], help="the variants that get that long")
     parser.add_argument("--venvs", type=Path, default=Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}"))
     options = parser.parse_args()
     pythons = {peer: peer_python(peer, options.venvs) for peer in PACKAGES if options.peer_seconds}
@@ -68,9 +69,9 @@ def main() -> None:
     for profile, speed in ours.items():
         report(profile, speed)
     for (peer, variant), label in LABELS.items() if pythons else ():
-        report(
-            label, *measure_peer([pythons[peer], str(PEERS / f"run_{peer}.py"), variant], ENVIRON, options.peer_seconds)
-        )
+        argv, is_scored = [pythons[peer], str(PEERS / f"run_{peer}.py"), variant], variant in options.scored
+        speed, score = measure_peer(argv, ENVIRON, options.peer_seconds if is_scored else 2 * options.seconds)
+        report(label, speed, score if is_scored else None)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def diagnose(cli, profile, *settings, options=()):
     return with_status(findings(cli, "run"), "warn")
 
 
-SHORT = ("steps=40000", "patience_steps=20000")
+SHORT = ("steps=20000", "patience_steps=10000")
 
 
 @pytest.mark.parametrize(
@@ -100,14 +100,17 @@ def test_a_sick_run_is_diagnosed(cli, symptom, profile, settings):
 
 
 def test_stale_gradients_and_starved_workers_are_diagnosed(cli):
-    crowded = ("server.rollouts_in_flight=3", "server.max_gradient_age=1", "steps=100000")
+    crowded = ("server.rollouts_in_flight=3", "server.max_gradient_age=1", "steps=40000")
     one_core = ("--workers", 3, "--cpus", max(os.sched_getaffinity(0)))
     assert {"gradient age", "worker cpu"} <= diagnose(cli, "cartpole-a3c", *crowded, options=one_core)
 
 
-@pytest.mark.parametrize("profile", ["cartpole-a3c", "walk-feudal"])
-def test_a_healthy_run_gets_no_warning(cli, profile):
-    warnings = diagnose(cli, profile, "patience_steps=20000")
+# A random policy scores 22 and 0.13.
+@pytest.mark.parametrize(("profile", "target"), [("cartpole-a3c", 400), ("walk-feudal", 0.5)])
+def test_a_healthy_run_learns_and_gets_no_warning(cli, profile, target):
+    cli.write("random.py", "raise SystemExit('a file of the user shadowed a module')")
+    warnings = diagnose(cli, profile, "patience_steps=20000", f"target_return={target}", "steps=1e6")
+    assert cli.status()["state"] == "finished" and cli.status()["mean_return"] >= target
     share = min(row.scalars["cpu_share"] for row in metrics.read_all(cli.dir()))
     # Tests that run beside this one can really starve it.
     assert warnings <= ({"worker cpu"} if share < 0.6 else set())

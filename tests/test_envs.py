@@ -6,7 +6,7 @@ from PIL import Image
 
 from rlaunch.basics import UserError
 from rlaunch.envs.atari import Rules, parse_id
-from rlaunch.envs.base import Env
+from rlaunch.envs.base import Env, Game
 from rlaunch.envs.images import shrink
 from rlaunch.envs.make import make_env
 from rlaunch.envs.settings import EnvSettings
@@ -44,7 +44,7 @@ def test_pong_plays_as_gymnasiums_own_does():
         if over:
             break
         assert np.array_equal(step.observations[0, ..., -1:], shrink(Image.fromarray(screen[34:194]), (42, 42)))
-    assert step.episodes == [(0, score, length)] and score < -15
+    assert step.episodes == [(0, score, length, {})] and score < -15
 
 
 def test_shrinking_averages_areas():
@@ -52,7 +52,7 @@ def test_shrinking_averages_areas():
     assert shrink(Image.fromarray(frame), (1, 2)).tolist() == [[[50], [40]]]
 
 
-class Counter:
+class Counter(Game):
     """Shows its step number, pays 10 a step, and ends after three."""
 
     actions = 2
@@ -71,12 +71,12 @@ def test_frames_stack_and_episodes_reset_in_the_same_step_with_their_raw_score()
     for _ in range(6):
         step = env.step([0])
         seen.append((step.observations.ravel().tolist(), step.episodes))
-    assert seen == [([0, 0, 1], []), ([0, 1, 2], []), ([0, 0, 0], [(0, 30.0, 3)])] * 2
+    assert seen == [([0, 0, 1], []), ([0, 1, 2], []), ([0, 0, 0], [(0, 30.0, 3, {})])] * 2
 
 
 def test_a_step_limit_truncates():
     step = Env([Counter()], frames=1, max_steps=1).step([0])
-    assert (step.terminated[0], step.truncated[0], step.episodes) == (False, True, [(0, 10.0, 1)])
+    assert (step.terminated[0], step.truncated[0], step.episodes) == (False, True, [(0, 10.0, 1, {})])
 
 
 @pytest.mark.parametrize("env_id", ["Pong-v0", "CartPole-v1", "FrozenLake-v1", "rlaunch/DelayedWalk-v0"])

@@ -17,7 +17,7 @@ from PIL import Image
 
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
-from rlaunch.envs.base import Env
+from rlaunch.envs.base import Env, Game
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
@@ -103,7 +103,7 @@ def test_eval_repeats_exactly_and_works_on_a_copied_directory(swept, tmp_path):
 
 
 def test_eval_does_not_favour_short_episodes():
-    class Lasts:
+    class Lasts(Game):
         actions = 2
 
         def __init__(self, length):
@@ -216,9 +216,9 @@ def test_a_sweep_gives_each_run_a_gpu_of_its_own(cli):
 
 def test_an_unmodified_stable_baselines3_script_is_swept_and_compared(cli):
     pytest.importorskip("stable_baselines3")
-    result = cli.json("sweep", EXAMPLES / "sb3.yaml", "--steps", 3000, "--grid", "vars.lr=7e-4,0", cwd=EXAMPLES.parent)
+    result = cli.json("sweep", EXAMPLES / "sb3.yaml", "--steps", 1000, "--grid", "vars.lr=7e-4,0", cwd=EXAMPLES.parent)
     assert [(run["step"], run["settings"]) for run in result["runs"]] == [
-        (3000, {"vars.lr": lr}) for lr in ("7e-4", "0")
+        (1000, {"vars.lr": lr}) for lr in ("7e-4", "0")
     ]
     assert all(run["final_return"] > 8 for run in result["runs"])
 

@@ -197,7 +197,13 @@ def test_a_wrong_experiment_is_refused_with_its_line(tmp_path, right, wrong, mes
 
 
 def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
-    small = ["env.batch=4", "env.max_steps=60", "holdout.episodes=2", "checkpoints.every_seconds=1"]
+    small = [
+        "env.batch=4",
+        "env.max_steps=25",
+        "agent.normalise=false",
+        "holdout.episodes=2",
+        "checkpoints.every_seconds=1",
+    ]
     cli.up("fruitbot-augment", *LEAN, "-w", 1, *(f"--set={setting}" for setting in small))
     cli.until(lambda status: "test_return" in status["metrics"])
     cli.run("down")

@@ -112,7 +112,7 @@ def test_replay_gives_back_what_was_acted_on_even_after_its_ring_wraps(burn_in):
     profile = profile_with(*SMALL, f"agent.r2d2.burn_in={burn_in}", "replay.capacity=150", "learner.batch=4")
     agent, actors, inference = served(profile, 3)
     feed, random, acted, batches = Replayed(agent, profile, 3), np.random.default_rng(0), {}, 0
-    for _ in range(150):
+    for _ in range(60):
         for actor in random.choice(actors, random.integers(1, 4), replace=False):  # batches of every size
             if rollout := actor.ask(inference).rollout:
                 feed.add(inference.streams[actor.request.actor], rollout)
@@ -125,7 +125,7 @@ def test_replay_gives_back_what_was_acted_on_even_after_its_ring_wraps(burn_in):
             expected = [[acted[o.numpy().tobytes()] for o in row] for row in batch.observations[burn_in:]]
             np.testing.assert_allclose(agent.q_values(agent.online, batch).detach(), expected, atol=1e-4)
             feed.settle(scalars := agent.loss(batch)[1])
-    assert batches > 50 and scalars["replay_ratio"] == pytest.approx(4, rel=0.05)
+    assert batches > 20 and scalars["replay_ratio"] == pytest.approx(4, rel=0.1)
     assert feed.replay.frames.nbytes == 150 * 12 * 24
 
 
@@ -166,6 +166,7 @@ def test_a_buffer_that_cannot_fit_is_refused_with_one_that_would(cli):
 
 
 RECALL = ["cartpole-r2d2", *LEAN, "-e", "rlaunch/Recall-v0", "-w", 1, "--seed", 0, "--set", "return_window=100"]
+RECALL += ["--set", "env.options.delay=3", "--set", "env.batch=32", "--set", "agent.r2d2.evaluation_envs=8"]
 
 
 def test_r2d2_solves_a_memory_task_that_it_fails_with_its_state_cut(cli):

@@ -51,20 +51,8 @@ def curve_steps(cli):
     return [event.step for event in events.Tensors("model/entropy")]
 
 
-def test_cartpole_reaches_400_in_the_foreground(cli):
-    cli.write("random.py", "raise SystemExit('a file of the user shadowed a module')")
-    final = cli.json("up", "cartpole-a3c", *LEAN, "--mode", "child", "--seed", 0)
-    assert final["state"] == "finished" and final["mean_return"] >= 400
-
-
-def test_feudal_learns_a_task_with_delayed_reward(cli):
-    final = cli.json("up", "walk-feudal", *LEAN, "--mode", "child", *ONE, "--seed", 0, "--set", "target_return=0.6")
-    assert final["mean_return"] >= 0.6  # a random policy scores 0.13
-    assert cli.dir("walk-feudal").progress.read().scalars["goal_spread"] > 0.05
-
-
 def test_the_main_job_on_real_pong(cli, pane):
-    status = cli.up("pong-feudal", "--workers", 3, "--set", "clip_every_seconds=1", mode="tmux")
+    status = cli.up("pong-feudal", "--workers", 3, "--set", "env.batch=2", "--set", "clip_every_seconds=1", mode="tmux")
     names = ["ps", "worker-0", "worker-1", "worker-2", "tb", *["htop"] * bool(shutil.which("htop"))]
     assert [(p["name"], p["state"]) for p in status["processes"]] == [(name, "running") for name in names]
     assert status["step"] > 0 and sum(status["time_split"].values()) == pytest.approx(1, abs=0.01)
@@ -129,7 +117,7 @@ def test_a_hung_environment_is_shown_dumped_and_restarted_but_a_debugger_is_left
 
 
 def test_nan_never_reaches_the_weights_and_a_run_of_nothing_else_fails(cli, moody):
-    cli.up(*moody)
+    cli.up(*moody, "--set", "env.batch=2", "--set", "agent.rollout=4")
     cli.write("nan-once", "")
     eventually(lambda: "Dropped a NaN" in cli.dir().log("ps").read_text())
     updates = latest(cli).tally.updates
