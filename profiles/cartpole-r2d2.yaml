@@ -7,20 +7,21 @@ return_window: 10
 patience_steps: 200_000
 env:
   id: CartPole-v1
-  batch: 8
+  batch: 16
 agent:
   name: r2d2
-  dense: [64]
+  dense: [64, 64]
+  normalise: false
   memory: 32
   trace: true
   rollout: 8
   reward_scale: 0.1
-  gamma: 0.98
+  gamma: 0.99
   r2d2:
-    burn_in: 4
+    burn_in: 2
     n_step: 5
     head: 32
-    target_every: 20
+    target_every: 4
     epsilon_spread: 3
     evaluation_envs: 2
 learner:
@@ -31,6 +32,7 @@ replay:
   ratio: 4
 optimizer:
   name: soap
-  learning_rate: 2e-3
+  learning_rate: 4e-3
+  half_rate_step: 50_000
   beta2: 0.99
   epsilon: 1e-8

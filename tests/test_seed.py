@@ -166,7 +166,7 @@ def test_a_buffer_that_cannot_fit_is_refused_with_one_that_would(cli):
 
 
 RECALL = ["cartpole-r2d2", *LEAN, "-e", "rlaunch/Recall-v0", "-w", 1, "--seed", 0, "--set", "return_window=100"]
-RECALL += ["--set", "env.options.delay=3", "--set", "env.batch=32", "--set", "agent.r2d2.evaluation_envs=8"]
+RECALL += ["--set", "env.options.delay=2", "--set", "env.batch=32", "--set", "agent.r2d2.evaluation_envs=8"]
 
 
 def test_r2d2_solves_a_memory_task_that_it_fails_with_its_state_cut(cli):
