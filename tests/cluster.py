@@ -39,6 +39,9 @@ GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=8 Gres=gpu:2
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=7002 CPUs=8 Gres=gpu:2
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PartitionName=urgent Nodes=n1,n2 State=UP PriorityTier=10
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 """
 
 
@@ -103,7 +106,7 @@ class Cluster:
         return done.stdout.strip()
 
     def until_idle(self):
-        eventually(lambda: self.run("sinfo", "-h", "-N", "-o", "%T").split() == ["idle", "idle"])
+        eventually(lambda: self.run("sinfo", "-h", "-N", "-p", "main", "-o", "%T").split() == ["idle", "idle"])
 
     def close(self):
         for daemon in reversed(self._daemons):

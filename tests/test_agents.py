@@ -81,7 +81,7 @@ def test_every_loss_is_a_scalar_and_the_mean_of_each_environments_own(name):
     agent, rollout = build(name)
     _, together = agent.loss(rollout)
     alone = [
-        agent.loss(Rollout(*(part[:, [slot]] for part in rollout[:-1]), agent.initial_state(1)))[1]
+        agent.loss(Rollout(*(part[:, [slot]] for part in rollout[:5]), agent.initial_state(1)))[1]
         for slot in range(BATCH)
     ]
     for term in together.keys() - {"goal_spread"}:

@@ -76,12 +76,13 @@ def test_slurms_refusals_are_shown_as_it_gave_them(login):
     assert [check["name"] for check in checks if check["status"] == "fail"] == ["slurm"]
 
 
-def test_training_across_nodes_outlives_requeues_and_a_lost_node_until_it_is_cancelled(cluster, login):
+def test_training_across_nodes_outlives_its_time_a_preemption_and_a_lost_node_until_cancelled(cluster, login):
     def requeued():
         eventually(lambda: cluster.run("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
         waiting = login.json("status", "run")
         assert waiting["state"] == "starting" and "pending (BeginTime)" in waiting["reason"]
         assert run.saved_steps()[0] == waiting["step"] > 0, "it saved its last step"
+        assert {process["exit_code"] for process in waiting["processes"]} <= {None, 0, 143, -15, -9}
         cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
         assert status_when(login, lambda status: status["state"] == "running")["step"] > waiting["step"]
 
@@ -95,7 +96,7 @@ def test_training_across_nodes_outlives_requeues_and_a_lost_node_until_it_is_can
 
     cluster.run("scancel", "--batch", "--signal=USR1", job)  # as Slurm does before the time limit
     requeued()
-    cluster.run("scontrol", "requeue", job)  # as at a preemption
+    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     requeued()
     cluster.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     try:

@@ -73,9 +73,8 @@ class NodeAgents:
                 self._start(node)
 
     def dismiss(self) -> None:
+        """They stop on reading the outcome or our record. A signal through srun would also hit their programs."""
         agents = [agent for agent, _ in self._agents.values()]
-        for agent in agents:
-            agent.signal(signal.SIGUSR1)  # srun passes this one on; at SIGTERM it would kill its step
         tree.terminate(tree.wait_until_gone(agents, longest_stop(self._run) + 2 * MARGIN_SECONDS), 2)
 
 

@@ -1,7 +1,6 @@
 """One on each node: keeps a supervisor on each process that is placed there."""
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -52,17 +51,18 @@ class NodeBackend:
 
 
 def _placed_here(run: RunDir, node: str) -> list[str] | None:
-    """None once the keeper has given this node up."""
+    """None once the keeper has given this node up, or is ending the job."""
     manifest, keeper = run.manifest(), run.keeper.read()
     lost = keeper.lost_nodes if keeper else []
-    members = enumerate(manifest.members)
-    return None if node in lost else [m.name for i, m in members if node_of(m, i, manifest.nodes, lost) == node]
+    if node in lost or (keeper and keeper.interrupted):
+        return None
+    return [m.name for i, m in enumerate(manifest.members) if node_of(m, i, manifest.nodes, lost) == node]
 
 
 def main(path: str, node: str) -> None:
     run = RunDir(Path(path))
     run_id, supervisors = run.manifest().id, Supervisors(run, NodeBackend(run, node))
-    signals = catch_signals((*STOP_SIGNALS, signal.SIGUSR1))
+    signals = catch_signals(STOP_SIGNALS)
     tree.adopt_orphans()
     try:
         while not signals and not run.outcome.path.exists() and (names := _placed_here(run, node)) is not None:
