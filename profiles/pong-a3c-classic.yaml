@@ -24,6 +24,8 @@ agent:
   value_weight: 0.25
   entropy_weight: 0.01
   reduction: sum
+server:
+  gradients_per_update: 1
 optimizer:
   name: adam
   learning_rate: 1e-4

@@ -97,6 +97,16 @@ def test_workers_and_the_server_come_back_from_kills_and_freezes(cli):
         assert len(steps) > 3 and all(a < b for a, b in pairwise(steps))
 
 
+def test_many_rollouts_in_flight_make_larger_updates_and_not_older_gradients(cli):
+    cli.up(*ENDLESS, "--workers", 4, "--set", "server.rollouts_in_flight=4")
+    cli.until_advanced()
+    cli.until_advanced()
+    before = cli.dir().progress.read()
+    after = eventually(lambda: (now := cli.dir().progress.read()).updates > before.updates + 40 and now)
+    assert 1.5 < (after.step - before.step) / 256 / (after.updates - before.updates) < 2.2
+    assert after.scalars["gradient_age"] < 2.5
+
+
 def test_a_hung_environment_is_shown_dumped_and_restarted_but_a_debugger_is_left_alone(cli, moody, pane):
     cli.up(*moody, "--pdb", mode="tmux")
     pid = cli.process("worker-0")["pid"]

@@ -121,12 +121,12 @@ def scale(run: options.Run = None, workers: options.Workers = None) -> None:
       rlaunch scale pong-a3c --workers 4
     """
     from rlaunch.cli import foreground
-    from rlaunch.launch import start
+    from rlaunch.launch import scaling
 
     if workers is None:
         raise UserError("Say how many workers to have: --workers N.")
     chosen = home.choose_run(run, prefer=is_live)
-    for notice in start.scale(chosen, workers).notices:
+    for notice in scaling.scale(chosen, workers).notices:
         output.note(notice)
     while not (status := read_status(chosen)).has_ended:
         if all(p.optional or p.state not in ("waiting", "starting", "restarting") for p in status.processes):

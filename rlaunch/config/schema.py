@@ -51,6 +51,7 @@ class ScriptMetricsSettings(Section, frozen=True):
 class ServerSettings(Section, frozen=True):
     host: Text = "127.0.0.1"
     rollouts_in_flight: Workers | None = None
+    gradients_per_update: Workers | None = None
     max_gradient_age: Size = 64
 
 

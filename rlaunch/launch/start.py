@@ -1,4 +1,4 @@
-"""`up`, `resume` and `scale`: write the plan into a run directory, and hand it to a keeper."""
+"""`up` and `resume`: write the plan into a run directory, and hand it to a keeper."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from rlaunch.basics import RunError, UserError, suggest
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
-from rlaunch.launch import inherit, memory, plan, tree
+from rlaunch.launch import inherit, memory, plan
 from rlaunch.launch.keeper_start import start_keeper
 from rlaunch.launch.shutdown import shut_down
 from rlaunch.launch.slurm import submit
@@ -29,7 +29,7 @@ from rlaunch.machine.python import installed_packages
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.records import END_STATES, Launch, Manifest, Member, Mode, Node, Process, ProcessRecord, Progress
+from rlaunch.runs.records import Launch, Manifest, Member, Mode, Node, Process, Progress
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
@@ -93,7 +93,7 @@ def _launch_record(run: RunDir, profile: Profile, command: list[str], cwd: str, 
     )
 
 
-def _plan(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
+def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
     planner = plan.Planner(profile, run, manifest, caller, notices)
     processes = planner.plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
@@ -121,7 +121,7 @@ def _fitted(manifest: Manifest, profile: Profile, notices: list[str], insist: bo
     return replace(manifest, nodes=nodes, cores=cores)
 
 
-def _store(planned: Planned) -> None:
+def store(planned: Planned) -> None:
     store_profile(planned.run, planned.profile)
     for process in planned.processes:
         planned.run.spec(process.name).write(process)
@@ -133,7 +133,7 @@ def _hand_over(planned: Planned, ports: Ports) -> None:
     run.prepare_launch()
     run.caller_environ.write(caller)
     run.token.write(secrets.token_hex(32))
-    _store(planned)
+    store(planned)
     run.outcome.remove()
     if planned.manifest.mode == "slurm":
         try:
@@ -191,7 +191,7 @@ def up(request: Request, dry_run: bool = False) -> Planned:
     try:
         with Ports(profile.ports, insist=not dry_run and mode != "slurm") as ports:
             manifest = _fitted(_first_manifest(run, request, profile, mode, ports), profile, notices, not dry_run)
-            planned = _plan(run, manifest, profile, caller, notices)
+            planned = plan_run(run, manifest, profile, caller, notices)
             if not dry_run:
                 if request.source:
                     inherit.copy_checkpoint(request.source, run, notices)
@@ -228,7 +228,7 @@ def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Pla
                     _launch_record(run, profile, ["rlaunch", *sys.argv[1:]], cwd, since),
                 ],
             )
-            planned = _plan(run, _fitted(manifest, profile, notices), profile, caller, notices)
+            planned = plan_run(run, _fitted(manifest, profile, notices), profile, caller, notices)
             run.progress.write(since)
             _hand_over(planned, ports)
     return planned
@@ -248,44 +248,4 @@ def settle_on(run: RunDir, nodes: list[Node], cores: int) -> None:
     with Ports(profile.ports, manifest.ports) as ports:
         chosen = ports.choose(plan.port_names(profile))
         manifest = replace(manifest, nodes=nodes, cores=cores, ports=chosen, launches=launches)
-        _store(_plan(run, manifest, profile, run.caller_environ.require(), []))
-
-
-def scale(run: RunDir, workers: int) -> Planned:
-    """New workers get the environment that the run started with, not this shell's."""
-    with exclusively(run):
-        manifest, caller = run.manifest(), run.caller_environ.read()
-        if caller is None or not is_live(run):
-            raise UserError(f"{manifest.name} has ended. Use `rlaunch resume {manifest.name} --workers {workers}`.")
-        profile = replace(stored_profile(run, with_environ=True), workers=workers)
-        if not profile.built_in and all(p.count != "{workers}" for p in profile.processes.values()):
-            raise UserError('No process of this run has `count: "{workers}"`, so there is nothing to scale.')
-        planned = _plan(run, manifest, profile, caller, [])
-        _store(planned)
-        kept = {process.name for process in planned.processes}
-        _dismiss(run, [member.name for member in manifest.members if member.name not in kept])
-    return planned
-
-
-def _dismiss(run: RunDir, names: list[str]) -> None:
-    grace = max((run.spec(name).require().stop_timeout for name in names), default=0)
-    for name in names:
-        run.spec(name).remove()
-    manifest, deadline = run.manifest(), time.monotonic() + grace + 15
-
-    def records() -> list[ProcessRecord]:
-        return [record for name in names if (record := run.record(name).read())]
-
-    if manifest.mode == "slurm":  # their supervisors see that the plan has lost them
-        while any(record.state not in END_STATES for record in records()) and time.monotonic() < deadline:
-            time.sleep(0.2)
-    else:
-        tree.terminate([record.supervisor for record in records()], grace + 15)
-        tree.sweep(lambda: [found for name in names for found in tree.find_programs(manifest.id, name)], grace)
-    for name in names:
-        run.record(name).remove()
-        run.heartbeat(name).remove()
-    if names and (tmux := run.tmux.read()):
-        from rlaunch.launch.backends.tmux import close_windows
-
-        close_windows(tmux, names)
+        store(plan_run(run, manifest, profile, run.caller_environ.require(), []))

@@ -1,9 +1,11 @@
-"""The parameter server: applies each worker's gradient as it arrives, and hands out the newest weights."""
+"""The parameter server: applies the workers' gradients as they arrive, and hands out the newest weights."""
 
+import math
 import secrets
 import time
 
 import torch
+from torch import Tensor
 
 from rlaunch.config.schema import Profile
 from rlaunch.machine.cores import usable_core_count
@@ -26,14 +28,26 @@ class Server:
         # Gradients from before a restart were taken on weights that this server never had.
         self._incarnation = secrets.token_hex(4)
         self._askers: dict[int, tuple[bytes, int]] = {}
+        self._sum, self._summed = torch.zeros_like(self._weights.gradient), 0
+
+    def _add(self, gradient: Tensor, worker: int) -> dict[str, float]:
+        """Half the rollouts in flight make an update, so that with any number a gradient is about two updates old."""
+        leader, self._summed = self._leader, self._summed + 1
+        self._sum.add_(gradient)
+        wanted = self._settings.gradients_per_update or self._turns.in_flight(time.monotonic()) // 2
+        if self._summed < wanted and math.isfinite(gradient.sum()):
+            return {}
+        norm = leader.updater.apply(self._sum.div_(self._summed), leader.tally.step)
+        self._sum.zero_()
+        self._summed = 0
+        return leader.note_update(norm, f"worker-{worker}")
 
     def _apply(self, request: Gradient, payload: memoryview) -> None:
         leader = self._leader
         age = leader.tally.updates - request.version
         health: dict[str, float] = {"gradient_age": age, "stale_share": age > self._settings.max_gradient_age}
         if not health["stale_share"]:
-            norm = leader.updater.apply(torch.frombuffer(payload, dtype=torch.float32), leader.tally.step)
-            health |= leader.note_update(norm, f"worker-{request.worker}")
+            health |= self._add(torch.frombuffer(payload, dtype=torch.float32), request.worker)
         leader.journal.count(request.steps, request.episodes, request.scalars | health)
 
     def _serve(self) -> None:

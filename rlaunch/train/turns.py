@@ -22,11 +22,13 @@ class Turns:
             self._typical_seconds += 0.1 * (now - began - self._typical_seconds)
         self._queue.setdefault(worker)
 
-    def grant(self, now: float) -> Iterator[int]:
-        """A worker that is long overdue may be dead or in a debugger, and holds no one up."""
+    def in_flight(self, now: float) -> int:
+        """A worker that is long overdue may be dead or in a debugger, and does not count."""
         patience = max(MIN_TURN_SECONDS, 4 * self._typical_seconds)
-        busy = sum(now - began < patience for began in self._playing.values())
-        for worker in list(self._queue)[: max(self._limit - busy, 0)]:
+        return sum(now - began < patience for began in self._playing.values())
+
+    def grant(self, now: float) -> Iterator[int]:
+        for worker in list(self._queue)[: max(self._limit - self.in_flight(now), 0)]:
             del self._queue[worker]
             self._playing[worker] = now
             yield worker
