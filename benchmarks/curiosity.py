@@ -35,10 +35,10 @@ def bare_doom() -> Callable[[], object]:
 
 
 def bare_mario() -> Callable[[], object]:
-    from rlaunch.envs.mario import REPEAT, _Level
+    from rlaunch.envs.mario import _ACTIONS, REPEAT, _Level
 
     level = _Level(target=(1, 1))
-    return lambda: [level._frame_advance(0) for _ in range(REPEAT)]
+    return lambda: [level._frame_advance(buttons) for buttons in [random.choice(_ACTIONS)] * REPEAT]
 
 
 def bare_speed(step: Callable[[], object], seconds: float) -> float:

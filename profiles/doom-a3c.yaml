@@ -9,17 +9,21 @@ env:
   batch: 12
   frames: 1
 agent:
-  gamma: 0.98
-  gae_lambda: 0.9
-  entropy_weight: 0.03
+  rollout: 32
+  gae_lambda: 0.95
+  value_weight: 1
+  # Most rollouts hold no reward. Standardised, their noise would drown the few that reach the goal.
+  normalise_advantages: false
+  entropy_weight: 0.0004
   curiosity:
     convolutions:
       - {channels: 16, kernel: 4, stride: 4}
       - {channels: 16, kernel: 4, stride: 2}
     hidden: 128
-    loss_weight: 1
+    features: 32
+    loss_weight: 0.1
     detach_features: true
     standardise_bonus: true
-    bonus_weight: 0.002
+    bonus_weight: 0.001
 optimizer:
   learning_rate: 1e-3

@@ -11,6 +11,7 @@ env:
 agent:
   rollout: 16
   gamma: 0.95
+  normalise_advantages: true
   entropy_weight: 0.01
   curiosity:
     bonus_weight: 0.05
