@@ -1,14 +1,16 @@
 """Central inference, V-trace, R2D2 and its replay buffer."""
 
 import json
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from harness import LEAN, eventually
+from harness import LEAN, RLAUNCH, eventually
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -193,6 +195,36 @@ def test_actors_and_the_learner_come_and_go_and_the_learner_is_traced(cli):
     with open(trace) as file:
         assert "aten::convolution_backward" in {event.get("name") for event in json.load(file)["traceEvents"]}
     assert all(share > 0 for share in cli.status()["time_split"].values())
+
+
+BREAKABLE_UPDATE = """
+from moody import Moody, asked
+from rlaunch.algos.r2d2 import R2D2
+
+real_loss = R2D2.loss
+
+def breakable_loss(agent, rollout):
+    if asked("update"):
+        raise RuntimeError("the update broke")
+    return real_loss(agent, rollout)
+
+R2D2.loss = breakable_loss
+"""
+
+
+def test_pdb_opens_in_an_actor_and_in_the_learners_second_thread_and_the_run_is_judged(cli, pane):
+    shutil.copy(Path(__file__).with_name("moody.py"), cli.folder)
+    cli.write("breakable.py", BREAKABLE_UPDATE)
+    cli.up("cartpole-r2d2", *LEAN, "-w", 1, "-e", "breakable:Moody", "--set", "target_return=null", "--pdb")
+    for fault, name, function in (("raise", "actor-0", "step()"), ("update", "learner", "breakable_loss()")):
+        cli.write(f"{fault}-once", "")
+        debugged = cli.until(lambda status, name=name: status["by_name"][name]["state"] == "debugging")
+        terminal = pane(cli, *RLAUNCH, "attach", "run", name, size=(240, 24))
+        terminal.shows(function, "(Pdb)")
+        terminal.type("q", "Enter")
+        cli.until_restarted(name, debugged["by_name"][name]["pid"])
+    cli.run("down")
+    assert min(cli.json("eval", "--episodes", 2)["returns"]) >= 8
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
