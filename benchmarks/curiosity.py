@@ -8,13 +8,12 @@ from collections.abc import Callable
 import psutil
 from common import cpu_seconds, measure_speed, private_home, rlaunch, up
 
-VARIANT, NOISE = "agent.curiosity.variant", "env.options.noise=true"
-MAZE_RUNS = {
-    "a3c": [f"{VARIANT}=none"],
-    "icm": [],
-    "icm-noise": [NOISE],
-    "state": [f"{VARIANT}=state"],
-    "state-noise": [f"{VARIANT}=state", NOISE],
+VARIANT = "agent.curiosity.variant"
+MAZES = {"plain": [], "noise": ["env.options.noise=true"], "television": ["env.options.television=true"]}
+MAZE_RUNS = {"a3c-plain": [f"{VARIANT}=none"]} | {
+    f"{variant}-{maze}": [f"{VARIANT}={variant}", *options]
+    for variant in ("action", "state")
+    for maze, options in MAZES.items()
 }
 
 

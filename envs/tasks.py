@@ -69,8 +69,8 @@ class Recall(gymnasium.Env[Array, Any]):
 class SparseMaze(gymnasium.Env[Array, Any]):
     """From S to G within `limit` steps, for the only reward. Every floor cell has a pattern of its own.
 
-    The left half of the 12 x 24 image is the 3 x 3 cells around the agent. The right half is black, or
-    with `noise` shows static that no action affects.
+    The left half of the 12 x 24 image is the 3 x 3 cells around the agent. The right half is black, or shows
+    static that no action can steer: everywhere with `noise`, and only in the first room with `television`.
     """
 
     PLAN = (
@@ -85,18 +85,21 @@ class SparseMaze(gymnasium.Env[Array, Any]):
     )
     MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
     CELL = 4
+    FIRST_ROOM_END = 4
 
-    def __init__(self, noise: bool = False, limit: int = 100) -> None:
+    def __init__(self, noise: bool = False, limit: int = 100, television: bool = False) -> None:
         self.observation_space = spaces.Box(0, 255, (3 * self.CELL, 6 * self.CELL), np.uint8)
         self.action_space = spaces.Discrete(len(self.MOVES))
-        self._noise, self._limit, self._place, self._time = noise, limit, (1, 1), 0
+        self._noise, self._television, self._limit = noise, television, limit
+        self._place, self._time = (1, 1), 0
         floor = np.kron([[cell != "#" for cell in row] for row in self.PLAN], np.ones((self.CELL, self.CELL), bool))
         self._world = np.random.default_rng(0).integers(64, 256, floor.shape, np.uint8) * floor
 
     def _observe(self) -> Array:
         (row, column), cell = self._place, self.CELL
         view = self._world[(row - 1) * cell : (row + 2) * cell, (column - 1) * cell : (column + 2) * cell]
-        beside = self.np_random.integers(0, 256, view.shape, np.uint8) if self._noise else np.zeros_like(view)
+        noisy = self._noise or (self._television and max(row, column) < self.FIRST_ROOM_END)
+        beside = self.np_random.integers(0, 256, view.shape, np.uint8) if noisy else np.zeros_like(view)
         return np.concatenate([view, beside], 1)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:

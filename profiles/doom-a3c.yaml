@@ -22,7 +22,9 @@ agent:
     hidden: 128
     features: 32
     loss_weight: 0.1
-    detach_features: true
+    # Enough to make familiar places predictable, or the agent stays wherever its features are jumpy.
+    # Much more, and the features collapse before the inverse model has learned anything.
+    forward_share: 0.03
     standardise_bonus: true
     bonus_weight: 0.001
 optimizer:
