@@ -3,12 +3,14 @@ import math
 import numpy as np
 import pytest
 import torch
+from harness import LEAN
 
 from rlaunch.algos.agent import Rollout
 from rlaunch.algos.curiosity import curiosity_of, whole_loss
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings, Convolution, CuriositySettings
 from rlaunch.envs.base import Spaces
+from rlaunch.envs.tasks import SparseMaze
 
 IMAGES, VECTORS = Spaces((13, 12, 2), 3), Spaces((4,), 3)
 VARIANTS = ["action", "state", "stateAenc"]
@@ -67,3 +69,17 @@ def test_it_wraps_an_agent_and_neither_loss_reaches_the_others_weights(name, var
     alone = torch.autograd.grad(curiosity(rollout)[1], own)
     torch.testing.assert_close(torch.autograd.grad(loss, own), alone)
     assert all(gradient.any() for gradient in alone)
+
+
+@pytest.mark.parametrize(("options", "noisy_steps"), [({}, 0), ({"television": True}, 3), ({"noise": True}, 5)])
+def test_the_mazes_static_shows_where_it_should(options, noisy_steps):
+    maze, (down, right) = SparseMaze(**options), (1, 3)
+    maze.reset(seed=0)
+    out_of_the_first_room = [right, right, down, right, right]
+    shown = [maze.step(action)[0][:, 12:].any() for action in out_of_the_first_room]
+    assert shown == [step < noisy_steps for step in range(5)]
+
+
+def test_curiosity_solves_the_noisy_maze(cli):
+    options = ("--seed", 0, "--set", "env.options.noise=true", "--mode", "child")
+    assert cli.json("up", "maze-icm", *LEAN, *options)["mean_return"] >= 0.8
