@@ -36,15 +36,16 @@ def main() -> None:
                 last.step - first.step
             ) / profile.env.batch
             size = profile.env.batch * math.prod(saved.spaces.shape) if loop == "central" else weights
-            print(
-                f"{name}: an exchange is {size / 1e3:,.0f} kB, {central / exchanges * 1e3:.2f} ms of the "
-                f"server or learner, and {working / exchanges * 1e3:.1f} ms of a worker"
-            )
+            costs = f"{size / 1e3:,.0f} kB, {working / exchanges * 1e3:.1f} ms of a worker"
+            if central:
+                costs += f", {central / exchanges * 1e3:.2f} ms of the server or learner"
+            print(f"{name}: an exchange is {costs}")
             link = size * exchanges / working / LINK_BYTES_PER_SECOND
             for count in WORKERS:
                 # In a ring, each link carries the gradient twice, however many workers there are.
                 share = 2 * link if loop == "synchronous" else count * link
-                print(f"  {count:4} workers: {count * central / working:.1f} of its cores, {share:.0%} of 10 Gbit/s")
+                cores = f"{count * central / working:.1f} of its cores, " if central else ""
+                print(f"  {count:4} workers: {cores}{share:.0%} of 10 Gbit/s")
 
 
 if __name__ == "__main__":

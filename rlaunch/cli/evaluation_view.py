@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlaunch.cli import output
-from rlaunch.judge.levels import half_width
+from rlaunch.judge.levels import margin
 
 BAR_CELLS = 20
 
@@ -19,7 +19,7 @@ def _show_intervals(result: dict[str, Any]) -> None:
             levels = (
                 f"{score['start_level']}-{score['start_level'] + score['num_levels'] - 1}" + "*" * score["trained_on"]
             )
-        mean = f"{score['mean_return']:.2f} ± {half_width(score):.2f}"
+        mean = f"{score['mean_return']:.2f} ± {margin(score):.2f}"
         bar = "#" * round(BAR_CELLS * (score["mean_return"] - lowest) / (span or 1))
         table.add_row(levels, mean, output.number(score.get("gap")), output.number(score["normalised"], 3), bar)
     output.console().print(table)

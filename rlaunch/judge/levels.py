@@ -18,7 +18,7 @@ def parse_start_levels(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, words)))
 
 
-def half_width(score: dict[str, Any]) -> float:
+def margin(score: dict[str, Any]) -> float:
     interval = score["confidence_interval"]
     return (interval[1] - interval[0]) / 2 if interval else 0
 
@@ -29,9 +29,9 @@ def write_plot(result: dict[str, Any], path: Path) -> None:
     tests, train, figure = result["intervals"], result["mean_return"], Figure((8, 4), 110, layout="constrained")
     axes = figure.add_subplot(xlabel="first test level", ylabel="mean return, with 95% intervals")
     starts, means = [str(test["start_level"]) for test in tests], [test["mean_return"] for test in tests]
-    axes.errorbar(starts, means, [half_width(test) for test in tests], fmt="o", capsize=4, label="test")
+    axes.errorbar(starts, means, [margin(test) for test in tests], fmt="o", capsize=4, label="test")
     axes.axhline(train, color="C1", label="train")
-    axes.axhspan(train - half_width(result), train + half_width(result), color="C1", alpha=0.15)
+    axes.axhspan(train - margin(result), train + margin(result), color="C1", alpha=0.15)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path)
