@@ -46,6 +46,8 @@ def join_states(states: Sequence[State]) -> State:
 class Agent(nn.Module):
     # Where this is set, `act` gives action values, and the best is taken but for this share of steps.
     epsilon: float | None = None
+    # False once `act` changes in more than its weights, which a trace of it would miss.
+    traceable = True
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()

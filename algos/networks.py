@@ -1,5 +1,6 @@
 """Layers that agents share."""
 
+import math
 from contextlib import nullcontext
 from itertools import pairwise
 from typing import TypeVar
@@ -13,6 +14,7 @@ from rlaunch.basics import UserError
 from rlaunch.envs.base import Spaces
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+MAX_PATCHED_VALUES = 2**17
 
 
 def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
@@ -55,10 +57,10 @@ class Convolution(nn.Conv2d):
     """From `[N, height, width, channels]` to the same layout."""
 
     def forward(self, images: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or images.is_cuda:
+        if torch.is_grad_enabled() or images.is_cuda or images.numel() > MAX_PATCHED_VALUES:
             # Both permutations are free, since the memory stays channels-last throughout.
             return super().forward(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        # At the batch sizes of acting, oneDNN's set-up costs more than copying patches for one product.
+        # For a few small images, oneDNN's set-up costs more than copying patches for one product.
         side, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
         if padding:
             images = functional.pad(images, (0, 0, padding, padding, padding, padding))
@@ -101,6 +103,7 @@ class Encoder(nn.Module):
         self.convolutions = nn.Sequential()
         self.size = spaces.shape[-1]
         self.shapes = [spaces.shape]  # before and after each of `settings.convolutions`
+        self.widest = math.prod(spaces.shape)  # the most values that a layer has for one observation
         if spaces.is_image:
             height, width, channels = spaces.shape
             for layer in settings.convolutions:
@@ -113,8 +116,10 @@ class Encoder(nn.Module):
                 if min(height, width) < 1:
                     raise UserError("agent.convolutions shrink the image to nothing. Raise env.size.")
                 self.shapes.append((height, width, channels))
+                self.widest = max(self.widest, height * width * channels)
             for stage_channels in settings.impala:
                 self.convolutions.append(ImpalaStage(channels, stage_channels))
+                self.widest = max(self.widest, height * width * stage_channels)
                 height, width, channels = (height + 1) // 2, (width + 1) // 2, stage_channels
             if settings.impala:
                 self.convolutions.append(activation())

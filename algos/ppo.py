@@ -44,6 +44,12 @@ def mean_and_deviation(sums: Tensor) -> tuple[float, float]:
     return total / count, max(squares / count - (total / count) ** 2, 0) ** 0.5
 
 
+def _gathered(observations: Tensor, times: Tensor, columns: Tensor) -> Tensor:
+    """`observations[times, columns]`, which would copy byte by byte and take ten times as long."""
+    rows = times * observations.shape[1] + columns
+    return observations.flatten(0, 1).index_select(0, rows.to(observations.device))
+
+
 class PPO(Agent):
     return_moments: Tensor
 
@@ -61,6 +67,7 @@ class PPO(Agent):
         channels = self.spaces.shape[-1]
         kernel = nn.init.xavier_normal_(self.policy.weight.new_empty(channels, channels, 3, 3))
         self._random_kernel = None if torch.rand(()) < CLEAN_SHARE else kernel
+        self.traceable = False
 
     def _features(self, observations: Tensor, clean: bool = False) -> Tensor:
         normalised = self.encoder.normaliser(observations)
@@ -110,7 +117,7 @@ class PPO(Agent):
     def sample_loss(self, batch: Batch, times: Tensor, columns: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss of the steps `[times[i], columns[i]]`."""
         settings, ppo, rollout, at = self.settings, self.settings.ppo, batch.rollout, (times, columns)
-        observations = rollout.observations[at]
+        observations = _gathered(rollout.observations, times, columns)
         features = self._features(observations)
         log_policy, values = self.policy(features).log_softmax(-1), self.critic(features).squeeze(-1)
         log_ratio = losses.pick(log_policy, rollout.actions[at]) - batch.log_probabilities[at]
@@ -129,8 +136,9 @@ class PPO(Agent):
             loss = loss + ppo.feature_matching_weight * terms["feature_matching_loss"]
         if curiosity := curiosity_of(self):
             pair = (torch.stack([times, times + 1]), columns)
+            both = torch.stack([observations, _gathered(rollout.observations, times + 1, columns)])
             actions, rewards, truncated = (p[at][None] for p in (rollout.actions, rollout.rewards, rollout.truncated))
-            transitions = Rollout(rollout.observations[pair], rollout.starts[pair], actions, rewards, truncated, ())
+            transitions = Rollout(both, rollout.starts[pair], actions, rewards, truncated, ())
             _, own_loss, own_terms = curiosity(transitions)
             loss, terms = loss + own_loss, terms | own_terms
         return loss, terms

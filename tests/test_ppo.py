@@ -71,15 +71,21 @@ def played(*settings):
     profile = load.load_profile(load.locate("cartpole-ppo"), list(changes))
     env = make_env(profile.env, range(4), training=True)
 
-    def make():
+    def fresh():
         torch.manual_seed(0)
         agent = make_agent(env.spaces, profile.agent)
         torch.nn.init.normal_(agent.policy.weight)
+        return agent
+
+    def make(agent=None):
+        agent = agent or fresh()
         if profile.env.augment == "random":
+            torch.manual_seed(0)
             agent.randomise()
         return Updater(agent, profile.optimizer)
 
-    player = Player(make().agent, env, seed=0)
+    player = Player(fresh(), env, seed=0)
+    make(player.agent)  # as in a worker, the player is older than the batch's random convolution
     tape, random = Tape(8, env.observations, player.starts, ()), np.random.default_rng(0)
     with torch.inference_mode():
         while tape.steps_left:
@@ -110,10 +116,21 @@ def test_two_workers_give_the_same_update_as_one_with_both_batches(tmp_path, cur
 
 @pytest.mark.parametrize("augmentation", ["none", "cutout", "cross", "randcrop", "randcuts", "jitter", "random"])
 def test_the_first_ratio_of_a_batch_is_one(tmp_path, augmentation):
-    make, rollout = played(f"env.augment={augmentation}")
+    make, rollout = played(f"env.augment={augmentation}", "agent.trace=true")
     scalars = learn(make(), rollout, *group_of(tmp_path, 1))
     assert scalars[0]["first_ratio_error"] < 1e-5 < 1e-3 < scalars[-1]["ratio_error"]
     assert ("feature_matching_loss" in scalars[0]) == (augmentation == "random")
+
+
+@pytest.mark.parametrize("curiosity", ["none", "action"])
+def test_a_minibatch_in_parts_gives_the_same_update(tmp_path, monkeypatch, curiosity):
+    settings = ("agent.ppo.minibatches=1", "agent.ppo.epochs=2", "agent.curiosity.hidden=8")
+    make, rollout = played(f"agent.curiosity.variant={curiosity}", *settings)
+    whole, in_parts, (group,) = make(), make(), group_of(tmp_path, 1)
+    learn(whole, rollout, group)
+    monkeypatch.setattr("rlaunch.train.epochs.PART_VALUES", 20 * whole.agent.encoder.widest)
+    learn(in_parts, rollout, group)
+    torch.testing.assert_close(in_parts.weights.values, whole.weights.values, atol=2e-5, rtol=0)
 
 
 def test_rewards_are_scaled_by_the_deviation_of_returns_within_episodes():

@@ -11,8 +11,8 @@ from rlaunch.algos.ppo import PPO, Batch
 from rlaunch.train.group import Group
 from rlaunch.train.updater import Updater
 
-# On a CPU, a minibatch goes through the network in parts whose activations stay in the cache.
-PART_BYTES = 768 * 1024
+# On a CPU, a minibatch goes through the network in parts, so that no layer's output outgrows the cache.
+PART_VALUES = 2**22
 
 
 def minibatches(length: int, columns: range, count: int, seed: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -30,7 +30,7 @@ def run_epochs(
     assert isinstance(agent, PPO)
     ppo, (length, width) = agent.settings.ppo, batch.values.shape
     columns = range(group.rank * width, (group.rank + 1) * width)
-    part_size = 2**30 if gradient.is_cuda else max(PART_BYTES // batch.rollout.observations[0, 0].nbytes, 16)
+    part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.encoder.widest, 16)
     for epoch in range(ppo.epochs):
         for number, (times, envs) in enumerate(minibatches(length, columns, ppo.minibatches, [step, epoch])):
             scalars: dict[str, float] = defaultdict(float)

@@ -37,12 +37,13 @@ class Policy:
         self.agent, self.device = agent, next(agent.parameters()).device
         self._random = None if greedy else np.random.default_rng(seed)
         self._act: nn.Module = _Acting(agent)
+        self._traced = self._act
         if agent.settings.trace:
             observations = np.zeros((batch, *agent.spaces.shape), np.uint8 if agent.spaces.is_image else np.float32)
             inputs = (self._tensor(observations), self._tensor(np.ones(batch, bool)), *agent.initial_state(batch))
             # A trace shares the agent's weights. It takes 50 ms, and saves a fifth of each acting step.
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                self._act = torch.jit.trace(self._act, inputs, check_trace=False)
+                self._traced = torch.jit.trace(self._act, inputs, check_trace=False)
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -59,7 +60,8 @@ class Policy:
 
     def choose(self, observations: Array, starts: Array, state: State, epsilons: Array | None = None) -> Choice:
         """Call this with gradients off."""
-        result, *after = self._act(self._tensor(observations), self._tensor(starts), *state)
+        act = self._traced if self.agent.traceable else self._act
+        result, *after = act(self._tensor(observations), self._tensor(starts), *state)
         outputs, agent = result.cpu().numpy(), self.agent
         actions = self._pick(outputs[:, : agent.spaces.actions], agent.epsilon if epsilons is None else epsilons)
         return Choice(actions, outputs, tuple(after))
