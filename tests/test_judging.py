@@ -75,6 +75,15 @@ def test_compare_in_the_terminal_as_csv_and_as_a_picture(swept, pane):
     assert len(Image.open(swept.folder / "curves.png").getcolors(10**6)) > 50
 
 
+def test_compare_follows_another_metric(swept):
+    result = swept.json("compare", "s-1", "s-2", "--metric", "entropy", "--threshold", 0.69)
+    learner, idler = result["groups"]
+    assert result["metric"] == "entropy" and idler["reached"] == 1
+    assert learner["curve"][-1][1] < idler["curve"][-1][1] == pytest.approx(np.log(2), abs=0.01)
+    assert learner["final_return"] == swept.status("s-1")["mean_return"]
+    assert "Did you mean 'entropy'?" in swept.refused("compare", "s-1", "--metric", "Entropi")
+
+
 def test_compare_in_tensorboard(swept):
     board = swept.spawn("compare", "s-1", "s-2", "--tensorboard", stderr=subprocess.PIPE, text=True)
     url = next(line.split()[1] for line in board.stderr if line.startswith("TensorBoard: "))

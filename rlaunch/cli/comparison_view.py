@@ -1,7 +1,7 @@
 """A comparison in the terminal."""
 
 from rlaunch.cli import curves, output
-from rlaunch.judge.comparison import Comparison
+from rlaunch.judge.comparison import RETURN, Comparison
 
 CURVE_ROWS = 16
 
@@ -14,6 +14,8 @@ def show(comparison: Comparison, as_json: bool) -> None:
     lines = {group.label: [(step, mean) for step, mean, _ in group.curve] for group in groups}
     console.print(curves.draw(console, lines, min(console.width, 100), CURVE_ROWS))
     goal = "threshold" if comparison.threshold is None else f"{comparison.threshold:g}"
+    if comparison.metric != RETURN:
+        goal = f"{comparison.metric.replace('_', ' ')} {goal}"
     measured = dict.fromkeys(name for group in groups for name in group.metrics)
     numeric = ("final return", *(name.replace("_", " ") for name in measured), "reached", f"steps to {goal}", "time")
     table = output.table("runs", *numeric, "settings that differ", numeric=numeric)

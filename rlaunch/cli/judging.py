@@ -125,6 +125,7 @@ def watch(
 def compare(
     runs: options.Runs = None,
     threshold: Threshold = None,
+    metric: Annotated[str, typer.Option(help="What the curves and the threshold measure, such as rooms.")] = "return",
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV line for each run.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw the curves to a file.")] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Then serve them in TensorBoard.")] = False,
@@ -135,6 +136,7 @@ def compare(
     \b
     Examples:
       rlaunch compare pong-a3c pong-feudal --threshold 18 --plot pong.png
+      rlaunch compare doom-icm doom-a3c --metric rooms
       rlaunch compare cartpole-a3c-sweep --csv > results.csv
     """
     from rlaunch.cli import comparison_view
@@ -148,7 +150,7 @@ def compare(
     )
     if not chosen:
         raise UserError("There are no runs to compare yet. Start one with `rlaunch up PROFILE`.")
-    compared = comparison.compare(chosen, threshold)
+    compared = comparison.compare(chosen, threshold, metric)
     if plot:
         export.write_plot(compared, plot.expanduser())
     if as_csv:

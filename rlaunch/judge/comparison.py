@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rlaunch.basics import UserError, suggest
 from rlaunch.config.stored import flatten, public_settings, stored_profile
 from rlaunch.intervals import half_width
 from rlaunch.runs import metrics
@@ -17,6 +19,7 @@ from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
 CURVE_POINTS = 200
+RETURN = "return"
 # Where and how a run was watched, which does not change what it learned.
 _INCIDENTAL = (
     "seed", "description", "version", "python", "gpus", "cpus", "ports", "tensorboard", "tensorboard_host",
@@ -57,12 +60,24 @@ class Comparison(Struct):
     threshold: float | None
     runs: list[RunResult]
     groups: list[Group]
+    metric: str  # what the curves and the threshold measure
 
 
 def differing(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
     keys = dict.fromkeys(key for one in settings for key in one if key.partition(".")[0] not in _INCIDENTAL)
     varying = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
     return [{key: one.get(key) for key in varying} for one in settings]
+
+
+def _curves(runs: Sequence[RunDir], metric: str) -> list[list[Progress]]:
+    """Each run's rows, with the metric in the place of the return."""
+    curves = [metrics.read_all(run) for run in runs]
+    if metric != RETURN:
+        logged = {name for curve in curves for row in curve for name in row.scalars}
+        if metric not in logged:
+            raise UserError(f"--metric: none of these runs has logged '{metric}'. {suggest(metric, {RETURN, *logged})}")
+        curves = [[replace(row, mean_return=row.scalars.get(metric)) for row in curve] for curve in curves]
+    return [[row for row in curve if row.mean_return is not None] for curve in curves]
 
 
 def _default_threshold(curves: list[list[Progress]]) -> float | None:
@@ -109,12 +124,12 @@ def _group(results: list[RunResult], curves: list[list[Progress]]) -> Group:
     )
 
 
-def compare(runs: Sequence[RunDir], threshold: float | None = None) -> Comparison:
+def compare(runs: Sequence[RunDir], threshold: float | None = None, metric: str = RETURN) -> Comparison:
     profiles = [stored_profile(run) for run in runs]
-    curves = [[row for row in metrics.read_all(run) if row.mean_return is not None] for run in runs]
+    curves = _curves(runs, metric)
     if threshold is None:
         targets = [profile.target_return for profile in profiles if profile.target_return is not None]
-        threshold = min(targets) if targets else _default_threshold(curves)
+        threshold = min(targets) if targets and metric == RETURN else _default_threshold(curves)
     differences = differing([flatten(public_settings(profile)) for profile in profiles])
     results, members = [], defaultdict(list)
     for index, (run, profile, curve, settings) in enumerate(zip(runs, profiles, curves, differences, strict=True)):
@@ -130,4 +145,4 @@ def compare(runs: Sequence[RunDir], threshold: float | None = None) -> Compariso
         )  # fmt: skip
         members[json.dumps(settings)].append(index)
     groups = [_group([results[i] for i in group], [curves[i] for i in group]) for group in members.values()]
-    return Comparison(threshold, results, groups)
+    return Comparison(threshold, results, groups, metric)

@@ -50,9 +50,10 @@ def write_plot(comparison: Comparison, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
+    band = " (band: 95% interval over seeds)" if any(len(group.runs) > 1 for group in comparison.groups) else ""
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
-        axes = figure.add_subplot(xlabel="steps", ylabel="mean return (band: 95% interval over seeds)")
+        axes = figure.add_subplot(xlabel="steps", ylabel=f"mean {comparison.metric.replace('_', ' ')}{band}")
         drawn, lines = [group for group in comparison.groups if group.curve], []
         for group in drawn:
             steps, means, _ = zip(*group.curve, strict=True)
