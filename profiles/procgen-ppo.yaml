@@ -2,7 +2,7 @@ version: 1
 description: PPO on Procgen with a network that fits a laptop. Change -e for any of the 16 games. Needs `procgen`.
 extend: procgen-ppo-paper
 workers: null
-steps: 3_000_000
+steps: 4_000_000
 patience_steps: 500_000
 env:
   batch: 16
@@ -13,6 +13,7 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   impala: []
   normalise: true
+  trace: true
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.9
