@@ -14,9 +14,11 @@ import numpy as np
 import pytest
 from harness import LEAN, RLAUNCH, SLEEP, eventually, python
 from PIL import Image
+from rich.console import Console
 
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
+from rlaunch.cli import curves
 from rlaunch.envs.base import Env, Game
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
@@ -82,6 +84,14 @@ def test_compare_follows_another_metric(swept):
     assert learner["curve"][-1][1] < idler["curve"][-1][1] == pytest.approx(np.log(2), abs=0.01)
     assert learner["final_return"] == swept.status("s-1")["mean_return"]
     assert "Did you mean 'entropy'?" in swept.refused("compare", "s-1", "--metric", "Entropi")
+
+
+@pytest.mark.parametrize("count", [1, 7, 40])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_any_number_of_curves_is_drawn(count, is_terminal):
+    lines = {f"run-{number}": [(0, 0), (10, number)] for number in range(count)}
+    picture = curves.draw(Console(force_terminal=is_terminal), lines, 80, 16).plain
+    assert "└──" in picture and (count == 1 or all(name in picture for name in lines))
 
 
 def test_compare_in_tensorboard(swept):

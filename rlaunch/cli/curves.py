@@ -1,6 +1,8 @@
 """Learning curves drawn with characters."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
+from string import ascii_uppercase
 
 from rich.console import Console
 from rich.text import Text
@@ -8,6 +10,7 @@ from rich.text import Text
 Curve = Sequence[tuple[float, float]]
 LABEL_COLUMNS = 12
 FRAME_ROWS = 3
+MARKS = "+xo*~." + ascii_uppercase
 
 
 def draw(console: Console, curves: Mapping[str, Curve], width: int, height: int) -> Text:
@@ -27,6 +30,7 @@ def draw(console: Console, curves: Mapping[str, Curve], width: int, height: int)
         width=max(width - LABEL_COLUMNS, 10),
         height=max(height - FRAME_ROWS, 2),
         character_set="ascii" if needs_letters else "braille",
+        force_ascii_characters=list(islice(cycle(MARKS), len(drawn))),  # uniplot fails with fewer marks than curves
         color=in_colour,
         legend_labels=list(drawn) if several else None,
         x_gridlines=[],
