@@ -31,7 +31,7 @@ class Decoder(nn.Module):
         super().__init__()
         self._shapes = shapes[::-1]
         self.layers = nn.ModuleList(
-            nn.ConvTranspose2d(layer.channels, shape[2], layer.kernel, layer.stride, layer.padding)
+            nn.ConvTranspose2d(layer.channels, shape[2], layer.reach, layer.hop, layer.padding)
             for layer, shape in zip(convolutions[::-1], self._shapes[1:], strict=True)
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos.settings import AgentSettings
+from rlaunch.algos.settings import Convolution as Layout
 from rlaunch.basics import UserError
 from rlaunch.envs.base import Spaces
 
@@ -54,9 +55,19 @@ class Normaliser(nn.Module):
 
 
 class Convolution(nn.Conv2d):
-    """From `[N, height, width, channels]` to the same layout."""
+    """A convolution and any max pooling, from `[N, height, width, channels]` to the same layout."""
+
+    def __init__(self, inputs: int, layer: Layout) -> None:
+        super().__init__(inputs, layer.channels, layer.kernel, layer.stride, layer.padding)
+        self._pool = layer.pool
 
     def forward(self, images: Tensor) -> Tensor:
+        images = self._convolve(images)
+        if self._pool == 1:
+            return images
+        return functional.max_pool2d(images.permute(0, 3, 1, 2), self._pool).permute(0, 2, 3, 1)
+
+    def _convolve(self, images: Tensor) -> Tensor:
         if torch.is_grad_enabled() or images.is_cuda or images.numel() > MAX_PATCHED_VALUES:
             # Both permutations are free, since the memory stays channels-last throughout.
             return super().forward(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -107,16 +118,13 @@ class Encoder(nn.Module):
         if spaces.is_image:
             height, width, channels = spaces.shape
             for layer in settings.convolutions:
-                convolution = Convolution(channels, layer.channels, layer.kernel, layer.stride, layer.padding)
-                self.convolutions.append(orthogonal(convolution)).append(activation())
+                self.convolutions.append(orthogonal(Convolution(channels, layer))).append(activation())
                 channels = layer.channels
-                height, width = (
-                    (side + 2 * layer.padding - layer.kernel) // layer.stride + 1 for side in (height, width)
-                )
+                height, width = ((side + 2 * layer.padding - layer.reach) // layer.hop + 1 for side in (height, width))
                 if min(height, width) < 1:
                     raise UserError("agent.convolutions shrink the image to nothing. Raise env.size.")
                 self.shapes.append((height, width, channels))
-                self.widest = max(self.widest, height * width * channels)
+                self.widest = max(self.widest, height * width * channels * layer.pool**2)
             for stage_channels in settings.impala:
                 self.convolutions.append(ImpalaStage(channels, stage_channels))
                 self.widest = max(self.widest, height * width * stage_channels)

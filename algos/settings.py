@@ -26,6 +26,16 @@ class Convolution(Section, frozen=True):
     kernel: Size
     stride: Size = 1
     padding: Annotated[int, Meta(ge=0, le=100)] = 0
+    pool: Size = 1
+
+    @property
+    def reach(self) -> int:
+        """The side of the square that one output sees, pooling included."""
+        return self.kernel + (self.pool - 1) * self.stride
+
+    @property
+    def hop(self) -> int:
+        return self.stride * self.pool
 
 
 class FeudalSettings(Section, frozen=True):

@@ -2,15 +2,16 @@ version: 1
 description: PPO on Procgen with a network that fits a laptop. Change -e for any of the 16 games. Needs `procgen`.
 extend: procgen-ppo-paper
 workers: null
-steps: 4_000_000
+steps: 3_000_000
 patience_steps: 500_000
 env:
   batch: 16
 agent:
   convolutions:
-    - {channels: 16, kernel: 4, stride: 4}
-    - {channels: 32, kernel: 3, stride: 2, padding: 1}
-    - {channels: 32, kernel: 3, stride: 2, padding: 1}
+    # Sprites are a few pixels wide. Small patches and pooling tell them apart far sooner than strides do.
+    - {channels: 16, kernel: 2, stride: 2, pool: 2}
+    - {channels: 16, kernel: 3, padding: 1, pool: 2}
+    - {channels: 32, kernel: 3, padding: 1, pool: 2}
   impala: []
   normalise: true
   trace: true
@@ -22,7 +23,7 @@ agent:
     minibatches: 4
 optimizer:
   name: soap
-  learning_rate: 1e-3
+  learning_rate: 2e-3
   beta2: 0.99
   epsilon: 1e-7
   max_gradient_norm: 1

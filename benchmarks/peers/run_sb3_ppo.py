@@ -51,7 +51,8 @@ class Network(BaseFeaturesExtractor):
         super().__init__(space, agent.dense[0])
         layers, channels = [], space.shape[0]
         for layer in agent.convolutions:
-            layers += [nn.Conv2d(channels, layer.channels, layer.kernel, layer.stride, layer.padding), nn.ReLU()]
+            layers += [nn.Conv2d(channels, layer.channels, layer.kernel, layer.stride, layer.padding)]
+            layers += [*[nn.MaxPool2d(layer.pool)] * (layer.pool > 1), nn.ReLU()]
             channels = layer.channels
         for width in agent.impala:
             layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
