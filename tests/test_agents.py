@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from rlaunch.algos.agent import Rollout
 from rlaunch.algos.feudal import FeudalState
 from rlaunch.algos.make import make_agent
+from rlaunch.algos.networks import Encoder
 from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
 from rlaunch.config import load
 from rlaunch.envs.base import Spaces
@@ -165,3 +166,15 @@ def test_a_traced_agent_plays_as_the_plain_one_through_resets_and_new_weights(pr
         return states
 
     assert_close(play(True), play(False))
+
+
+@given(st.integers(16, 70), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2), st.integers(1, 3), st.booleans())
+def test_a_pooled_convolution_is_torchs_whether_acting_or_learning(side, kernel, stride, padding, pool, learning):
+    layers = AgentSettings(convolutions=(Convolution(5, kernel, stride, padding, pool),), dense=())
+    encoder = Encoder(Spaces((side, side + 1, 3), 2), layers)
+    images, own = torch.rand(12, side, side + 1, 3), encoder.convolutions[0]
+    convolved = torch.conv2d(images.permute(0, 3, 1, 2), own.weight, own.bias, stride, padding)
+    expected = torch.max_pool2d(convolved, pool).relu().permute(0, 2, 3, 1).flatten(1)
+    with torch.set_grad_enabled(learning):
+        assert_close(encoder.encode(images), expected, atol=1e-5, rtol=0)
+    assert encoder.size == expected.shape[1]

@@ -19,7 +19,7 @@ VARIANTS = ["action", "state", "stateAenc"]
 def build(spaces=IMAGES, name="a3c", **curiosity):
     torch.manual_seed(0)
     settings = CuriositySettings(**{"variant": "action", "hidden": 8} | curiosity)
-    layers = (Convolution(4, 3, 2, 1), Convolution(4, 3, 2))
+    layers = (Convolution(4, 3, 2, 1), Convolution(4, 3, pool=2))
     agent = make_agent(spaces, AgentSettings(name, layers, dense=(8,), memory=8, curiosity=settings))
     observations = torch.randint(256, (6, 2, *spaces.shape), dtype=torch.uint8)
     starts = torch.zeros(6, 2, dtype=torch.bool)

@@ -200,6 +200,16 @@ def test_a_seed_repeats_and_from_inherits_only_what_fits(cli):
     assert "from CartPole-v1, with observations (4,) and 2 actions; Acrobot-v1 has (6,) and 3" in failure
 
 
+def test_from_takes_the_layers_that_the_weights_need(cli):
+    short = ["maze-icm", *LEAN, "--steps", 256, "--mode", "child"]
+    older = ["--set", "agent.curiosity.features=8", "--set", "agent.convolutions=[{channels: 4, kernel: 3, pool: 2}]"]
+    cli.run("up", *short, *older, "--name", "old")
+    heir = cli.run("up", *short, "--from", "old", "--set", "optimizer.learning_rate=0", "--name", "heir")
+    assert "Taking agent.convolutions, agent.curiosity.features from old" in heir.stderr
+    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
+    assert "another network" in cli.refused("up", *short, "--from", "old", "--set", "agent.memory=9", code=1)
+
+
 def test_a_checkpoint_never_runs_code(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -53,7 +53,7 @@ def up(
     """
     from rlaunch.cli import foreground, plan_view
     from rlaunch.config import load
-    from rlaunch.launch import start
+    from rlaunch.launch import inherit, start
 
     path = load.locate(profile)
     changes = options.overrides(
@@ -67,6 +67,8 @@ def up(
         raise UserError(f"{cluster[0].flag} is for Slurm. Add --mode slurm, or leave it out.")
     origin = None if source is None else home.find_run(source)
     loaded = load.load_profile(path, [*cluster, *changes], tell=output.note)
+    if origin:
+        loaded = inherit.with_layers_of(origin, loaded, changes, output.note)
     request = start.Request(loaded, path.stem, name, mode, options.absolute(log_dir), origin)
     planned = start.up(request, dry_run)
     if not dry_run:

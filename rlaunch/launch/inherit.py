@@ -1,15 +1,24 @@
 """Which checkpoint `resume` and `up --from` start from."""
 
 import shutil
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
+import msgspec
 from msgspec.structs import replace
 
 from rlaunch.basics import UserError
+from rlaunch.config import document
+from rlaunch.config.binding import fold
+from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.runs import checkpoints
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
+
+_LAYERS = ("agent.convolutions", "agent.impala", "agent.dense", "agent.memory")
+_CURIOSITY_LAYERS = ("agent.curiosity.convolutions", "agent.curiosity.features", "agent.curiosity.hidden")
 
 
 def check_source(source: RunDir, profile: Profile) -> None:
@@ -24,6 +33,26 @@ def check_source(source: RunDir, profile: Profile) -> None:
         )
     if not source.saved_steps():
         raise UserError(f"--from: {name} has no checkpoint yet. `rlaunch down {name}` saves one.")
+
+
+def with_layers_of(
+    source: RunDir, profile: Profile, changes: Sequence[Override], tell: Callable[[str], object]
+) -> Profile:
+    """Weights fit only their own layers, and a profile's may have changed since. The command line still wins."""
+    theirs = stored_profile(source)
+    if not (profile.built_in and theirs.built_in and theirs.agent.name == profile.agent.name):
+        return profile
+    same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
+    values = {key: attrgetter(key)(theirs) for key in _LAYERS + _CURIOSITY_LAYERS * same_curiosity}
+    layers = [
+        Override(key, document.from_value(msgspec.to_builtins(value), "--from"), "--from")
+        for key, value in values.items()
+    ]
+    fitted = amend(profile, [*layers, *(change for change in changes if fold(change.key).startswith("agent"))])
+    if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
+        tell(f"Taking {', '.join(taken)} from {source.path.name}, so that its weights fit.")
+        return fitted
+    return profile
 
 
 def copy_checkpoint(source: RunDir, run: RunDir, notices: list[str]) -> None:
