@@ -18,12 +18,15 @@ agent:
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.9
+  # The critic teaches the shared layers to see. At the paper's 0.25, the policy's noisy gradient drowns it.
+  value_weight: 5
   ppo:
     epochs: 2
     minibatches: 4
+    value_clip: null
 optimizer:
   name: soap
   learning_rate: 2e-3
   beta2: 0.99
   epsilon: 1e-7
-  max_gradient_norm: 1
+  max_gradient_norm: 5
