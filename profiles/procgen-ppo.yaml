@@ -14,7 +14,6 @@ agent:
     - {channels: 32, kernel: 3, padding: 1, pool: 2}
   impala: []
   normalise: true
-  trace: true
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.9
