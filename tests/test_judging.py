@@ -86,6 +86,13 @@ def test_compare_follows_another_metric(swept):
     assert "Did you mean 'entropy'?" in swept.refused("compare", "s-1", "--metric", "Entropi")
 
 
+def test_a_label_leaves_out_settings_that_its_run_lacks(cli):
+    profile = cli.profile(settings={"tensorboard": False}, job=SLEEP)
+    cli.up(profile, name="plain")
+    cli.up(profile, "--set", "vars.gain=2", name="tuned")
+    assert [group["label"] for group in cli.json("compare", "plain", "tuned")["groups"]] == ["plain", "gain=2"]
+
+
 @pytest.mark.parametrize("count", [1, 7, 40])
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_any_number_of_curves_is_drawn(count, is_terminal):

@@ -106,7 +106,7 @@ def _group(results: list[RunResult], curves: list[list[Progress]]) -> Group:
     finals = [result.final_return for result in results if result.final_return is not None]
     more = f" +{len(results) - 1}" if len(results) > 1 else ""
     settings = results[0].settings
-    short = " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
+    short = " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items() if value is not None)
     return Group(
         label=short if 0 < len(short) <= 40 else f"{results[0].name}{more}",
         settings=settings,
