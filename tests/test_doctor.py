@@ -7,7 +7,10 @@ import sys
 import pytest
 from harness import LEAN
 
+from rlaunch.config.schema import Profile
+from rlaunch.doctor.learning import learning_checks
 from rlaunch.runs import metrics
+from rlaunch.runs.records import Progress
 
 
 def findings(cli, *arguments, code=0, **options):
@@ -85,7 +88,7 @@ SHORT = ("steps=20000", "patience_steps=10000")
 @pytest.mark.parametrize(
     ("symptom", "profile", "settings"),
     [
-        ("return", "cartpole-a3c", ["optimizer.learning_rate=0"]),
+        ("return", "cartpole-a3c", ["optimizer.learning_rate=0", "return_window=100"]),
         ("entropy", "cartpole-a3c", ["optimizer.name=adam", "optimizer.learning_rate=1", "agent.entropy_weight=0"]),
         ("value loss", "cartpole-a3c", ["optimizer.name=adam", "optimizer.learning_rate=30"]),
         (
@@ -97,6 +100,17 @@ SHORT = ("steps=20000", "patience_steps=10000")
 )
 def test_a_sick_run_is_diagnosed(cli, symptom, profile, settings):
     assert symptom in diagnose(cli, profile, *SHORT, *settings)
+
+
+# With a deviation of 10 and windows of 20, three errors of the difference are 9.5, 8.7 and 8.2.
+@pytest.mark.parametrize(("episodes_a_row", "needed"), [(0, 9.5), (10, 8.7), (20, 8.2), (500, 8.2)])
+def test_a_rise_must_exceed_the_noise_of_both_the_first_and_the_latest_episodes(episodes_a_row, needed):
+    def status(lately):
+        first = {"first_return": 0, "first_return_deviation": 10}
+        rows = [Progress(10**6 + n, n, 1, 20 + n * episodes_a_row, lately, first) for n in range(4)]
+        return next(learning_checks(rows, Profile(return_window=20), inherited=False)).status
+
+    assert (status(needed - 0.1), status(needed + 0.1)) == ("warn", "ok")
 
 
 def test_stale_gradients_and_starved_workers_are_diagnosed(cli):

@@ -32,13 +32,18 @@ class Evidence:
         values = [row.mean_return for row in self._recent if row.mean_return is not None]
         return fmean(values) if values else None
 
+    def recent_episodes(self, window: int) -> int:
+        """How many episodes `recent_return` rests on: the rows' windows may overlap or leave gaps."""
+        return min(len(self._recent) * window, window + self.latest.episodes - self._recent[0].episodes)
+
 
 def _beats_start(evidence: Evidence, profile: Profile) -> bool | None:
     """Whether the return is clearly above that of the first episodes, which were all but random."""
     start, now = evidence.latest.scalars.get("first_return"), evidence.recent_return()
     if start is None or now is None:
         return None
-    noise = evidence.latest.scalars["first_return_deviation"] / math.sqrt(profile.return_window)
+    deviation, window = evidence.latest.scalars["first_return_deviation"], profile.return_window
+    noise = deviation * math.sqrt(1 / window + 1 / evidence.recent_episodes(window))
     return now > start + 3 * noise + 0.02 * abs(start)
 
 
