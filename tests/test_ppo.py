@@ -20,6 +20,7 @@ from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.epochs import minibatches, run_epochs
 from rlaunch.train.group import Group
+from rlaunch.train.pace import Pace
 from rlaunch.train.player import Player
 from rlaunch.train.tape import Tape
 from rlaunch.train.updater import Updater
@@ -232,3 +233,15 @@ def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
     assert (cli.folder / "gap.png").read_bytes().startswith(b"\x89PNG")
     assert "000 is no level" in cli.refused("eval", "--start-levels", "10,000")
     assert "test return" in cli.run("compare").stdout
+
+
+def test_the_speed_covers_playing_and_learning_however_long_an_update_takes():
+    pace, step = Pace(), 0
+    # Each round plays 4,000 steps in 4 s, and then learns for 96 s.
+    for now in range(400):
+        if now % 100 < 4:
+            step += 1000
+            pace.note_steps(now, step, updates=now // 100)
+        if now >= 100:
+            assert pace.steps_per_second(now, step) == 40
+    assert pace.steps_per_second(1200, step) == 7, "in a stall: the 7,000 steps since 200 s"

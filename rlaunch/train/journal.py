@@ -17,11 +17,11 @@ from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
 from rlaunch.train.checkpoint import Checkpoint, Tally
 from rlaunch.train.events import EventFile
+from rlaunch.train.pace import Pace
 
 PROGRESS_SECONDS = 0.5
 MAX_ROW_SECONDS = 10.0
 LOG_LINE_SECONDS = 10.0
-SPEED_WINDOW_SECONDS = 10.0
 
 
 class Journal:
@@ -35,7 +35,7 @@ class Journal:
         self._lengths: list[int] = []
         self._returns: list[float] = []
         self._facts: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=profile.return_window))
-        self._pace: deque[tuple[float, int]] = deque()
+        self._pace = Pace()
         self._last_step_time: float | None = None
         self._next_progress = self._next_row = self._next_line = 0.0
         self._row_step = self._saved_step = tally.step
@@ -59,10 +59,11 @@ class Journal:
         tally, window, now = self.tally, self._profile.return_window, time.monotonic()
         if self._last_step_time is None:
             self._next_progress = 0
-            self._pace.clear()
         tally.seconds += now - (self._last_step_time or now)
         self._last_step_time = now
         tally.step += steps
+        if steps:
+            self._pace.note_steps(now, tally.step, tally.updates)
         for _, score, length, facts in episodes:
             if math.isfinite(score):
                 tally.episodes += 1
@@ -78,11 +79,7 @@ class Journal:
 
     def _progress(self, now: float) -> Progress:
         tally = self.tally
-        self._pace.append((now, tally.step))
-        while len(self._pace) > 2 and now - self._pace[1][0] > SPEED_WINDOW_SECONDS:
-            self._pace.popleft()
-        then, step_then = self._pace[0]
-        speed = round((tally.step - step_then) / (now - then), 1) if now > then else 0.0
+        speed = self._pace.steps_per_second(now, tally.step)
         seconds, scalars = round(tally.seconds, 2), self._latest_scalars
         return Progress(tally.step, seconds, speed, tally.episodes, self.mean_return, scalars, tally.updates)
 
