@@ -3,7 +3,8 @@
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.curiosity import MODULE_NAME, Curiosity
 from rlaunch.algos.settings import BUILT_IN_AGENTS, AgentSettings
-from rlaunch.basics import UserError, import_object
+from rlaunch.common.errors import UserError
+from rlaunch.common.references import import_object
 from rlaunch.envs.base import Spaces
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.algos.settings import Convolution as Layout
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Spaces
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)

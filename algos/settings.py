@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
-from rlaunch.basics import suggest
-from rlaunch.fields import Fraction, Positive, Section, Size, Weight
+from rlaunch.common.errors import suggest
+from rlaunch.common.fields import Fraction, Positive, Section, Size, Weight
 
 BUILT_IN_AGENTS = {
     "a3c": "rlaunch.algos.a3c:A3C",

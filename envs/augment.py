@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array
 from rlaunch.envs.settings import Augmentation
 

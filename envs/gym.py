@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from PIL import Image
 
-from rlaunch.basics import UserError, import_object, suggest
+from rlaunch.common.errors import UserError, suggest
+from rlaunch.common.references import import_object
 from rlaunch.envs import atari, families, tasks
 from rlaunch.envs.base import Array, Game
 from rlaunch.envs.images import shrink

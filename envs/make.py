@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.envs import atari, families
 from rlaunch.envs.augment import make_augmenter
 from rlaunch.envs.base import Env, Game

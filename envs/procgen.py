@@ -7,7 +7,7 @@ import envpool
 import numpy as np
 from msgspec.structs import asdict
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Env, Game, Step
 from rlaunch.envs.settings import EnvSettings
 

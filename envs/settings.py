@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from rlaunch.fields import Section, Size
+from rlaunch.common.fields import Section, Size
 
 Row = Annotated[int, Meta(ge=0, le=210)]
 Level = Annotated[int, Meta(ge=0, lt=2**30)]

@@ -54,3 +54,12 @@ def pane():
 @pytest.fixture(params=["tmux", "nohup", "child"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def swept(tmp_path_factory):
+    """Two seeds each of a CartPole agent that learns and one that does not. Its tests are in the group "judging"."""
+    for cli in _checked_cli(tmp_path_factory.mktemp("swept")):
+        grid = ("--grid", "optimizer.learning_rate=3e-3,0", "--seeds", 2, "--name", "s")
+        cli.result = cli.json("sweep", "cartpole-a3c", "-w", 1, "--steps", "40k", "--threshold", 60, *grid)
+        yield cli

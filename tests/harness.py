@@ -14,6 +14,8 @@ import yaml
 
 from rlaunch.runs.rundir import RunDir
 
+TESTS = Path(__file__).parent
+REPOSITORY = TESTS.parent
 RLAUNCH = [sys.executable, "-P", "-m", "rlaunch"]
 SLEEP = ["sleep", "600"]
 # A built-in run that starts fast and goes on until it is stopped.

@@ -6,8 +6,27 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.basics import UserError
-from rlaunch.cli import inspecting, judging, launching, output
+from rlaunch.cli import options, output
+from rlaunch.cli.commands import (
+    attach,
+    clean,
+    compare,
+    doctor,
+    down,
+    import_file,
+    logs,
+    play,
+    profile,
+    profiles,
+    resume,
+    scale,
+    status,
+    sweep,
+    top,
+    up,
+    wait,
+)
+from rlaunch.common.errors import UserError
 
 app = typer.Typer(
     name="rlaunch",
@@ -17,27 +36,27 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 COMMANDS: dict[str, Callable[..., None]] = {
-    "up": launching.up,
-    "attach": inspecting.attach,
-    "status": inspecting.status,
-    "top": inspecting.top,
-    "logs": inspecting.logs,
-    "doctor": inspecting.doctor,
-    "down": launching.down,
-    "wait": launching.wait,
-    "resume": launching.resume,
-    "scale": launching.scale,
-    "clean": launching.clean,
-    "watch": judging.watch,
-    "eval": judging.evaluate,
-    "compare": judging.compare,
-    "sweep": judging.sweep,
-    "profile": inspecting.profile,
-    "profiles": inspecting.profiles,
-    "import": inspecting.import_file,
+    "up": up.up,
+    "attach": attach.attach,
+    "status": status.status,
+    "top": top.top,
+    "logs": logs.logs,
+    "doctor": doctor.doctor,
+    "down": down.down,
+    "wait": wait.wait,
+    "resume": resume.resume,
+    "scale": scale.scale,
+    "clean": clean.clean,
+    "watch": play.watch,
+    "eval": play.evaluate,
+    "compare": compare.compare,
+    "sweep": sweep.sweep,
+    "profile": profile.profile,
+    "profiles": profiles.profiles,
+    "import": import_file.import_file,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name)(options.with_flag_groups(command))
 
 
 def _print_version(asked: bool) -> None:

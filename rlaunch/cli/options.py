@@ -1,7 +1,10 @@
 """Arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -75,13 +78,53 @@ def overrides(settings: list[str] | None, **flags: object) -> list["Override"]:
     return [*flag_overrides(by_flag), *map(parse_assignment, settings or [])]
 
 
-def slurm_overrides(extra: list[str] | None, **flags: object) -> list["Override"]:
-    from rlaunch.config import document
-    from rlaunch.config.load import Override, flag_overrides
+@dataclass(frozen=True)
+class RunFlags:
+    """The flags of every command that starts runs."""
 
-    named = flag_overrides({f"--{name.replace('_', '-')}": (f"slurm.{name}", value) for name, value in flags.items()})
-    listed = [Override("slurm.options", document.from_value(extra, "--slurm-option"), "--slurm-option")]
-    return named + listed if extra else named
+    workers: Workers = None
+    steps: Steps = None
+    gpus: Gpus = None
+    cpus: Cpus = None
+    python: Python = None
+    settings: Settings = None
+    nodes: Nodes = None
+    partition: Partition = None
+    account: Account = None
+    time_limit: TimeLimit = None
+    gpus_per_node: GpusPerNode = None
+    slurm_options: SlurmOptions = None
+
+    def slurm_overrides(self) -> list["Override"]:
+        from rlaunch.config import document
+        from rlaunch.config.load import Override, flag_overrides
+
+        values = {"nodes": self.nodes, "partition": self.partition, "account": self.account}
+        values |= {"time": self.time_limit, "gpus_per_node": self.gpus_per_node}
+        named = flag_overrides({f"--{name.replace('_', '-')}": (f"slurm.{name}", v) for name, v in values.items()})
+        listed = Override("slurm.options", document.from_value(self.slurm_options, "--slurm-option"), "--slurm-option")
+        return [*named, listed] if self.slurm_options else named
+
+    def overrides(self, **more: object) -> list["Override"]:
+        """`more` are the command's own flags, named after their profile keys."""
+        own = {name: getattr(self, name) for name in ("workers", "steps", "gpus", "cpus", "python")}
+        return [*self.slurm_overrides(), *overrides(self.settings, **own, **more)]
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as Typer must see it: a parameter that is a dataclass becomes one flag for each of its fields."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    spread = (inspect.signature(p.annotation).parameters.values() if p.name in groups else [p] for p in own)
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for several in spread for p in several]
+
+    def call(**values: Any) -> None:
+        built = {name: kind(**{f.name: values.pop(f.name) for f in fields(kind)}) for name, kind in groups.items()}
+        command(**values, **built)
+
+    call.__doc__, call.__signature__ = command.__doc__, inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {p.name: p.annotation for p in parameters}
+    return call
 
 
 def absolute(path: Path | None) -> Path | None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origi
 import msgspec
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from rlaunch.basics import UserError, suggest
+from rlaunch.common.errors import UserError, suggest
 from rlaunch.config import document
 
 Key = tuple[str, ...]

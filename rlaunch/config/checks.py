@@ -4,7 +4,7 @@ import graphlib
 import re
 import shlex
 
-from rlaunch.basics import suggest
+from rlaunch.common.errors import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
 from rlaunch.config.schema import BUILT_IN_KEYS, PROFILE_VERSION, SCRIPT_KEYS, Environ, Profile

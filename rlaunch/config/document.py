@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32

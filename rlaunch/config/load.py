@@ -9,10 +9,11 @@ import msgspec
 from yaml import MappingNode, Node, ScalarNode
 
 from rlaunch import profiles
-from rlaunch.basics import UserError, suggest
-from rlaunch.config import document, starter_kit
+from rlaunch.common.errors import UserError, suggest
+from rlaunch.config import document
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.checks import check_profile
+from rlaunch.config.formats import starter_kit
 from rlaunch.config.schema import Profile, Workers
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.machine.gpus import visible_gpus

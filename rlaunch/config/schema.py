@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from rlaunch.algos.settings import AgentSettings, OptimizerSettings
+from rlaunch.common.fields import Fraction, Positive, Section, Size
 from rlaunch.envs.settings import EnvSettings, Level
-from rlaunch.fields import Fraction, Positive, Section, Size
+from rlaunch.runs.script_metrics.settings import ScriptMetricsSettings
 
 PROFILE_VERSION = 1
 MAX_PROCESSES = 1024
@@ -38,14 +39,10 @@ class ProcessSettings(Section, frozen=True):
     main: bool = False
     optional: bool = False
     stall_timeout: Positive | None = None
+    stop_signal: Literal["TERM", "INT"] | None = None
 
     def instances(self, workers: int) -> int:
         return 1 if self.count is None else self.count if isinstance(self.count, int) else workers
-
-
-class ScriptMetricsSettings(Section, frozen=True):
-    tag: Text
-    stall_timeout: Positive = 600.0
 
 
 class ServerSettings(Section, frozen=True):
@@ -116,6 +113,7 @@ class Profile(Section, frozen=True):
     tensorboard: bool | None = None
     tensorboard_host: Text = "127.0.0.1"
     htop: bool | None = None
+    layout: Literal["panes", "windows"] = "panes"
     pdb: bool = False
     visualise: bool = False
     patience_steps: Annotated[int, Meta(ge=1)] = 300_000

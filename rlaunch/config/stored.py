@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.config.schema import Profile
 from rlaunch.runs.rundir import RunDir
 

@@ -4,9 +4,9 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.doctor.check import Check, fail, ok, warn
-from rlaunch.launch.slurm import submit
+from rlaunch.launch.executors.slurm import submit
 from rlaunch.launch.start import Planned
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs.jobs import slurm

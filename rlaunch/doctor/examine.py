@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rlaunch.basics import UserError, suggest
+from rlaunch.common.errors import UserError, suggest
 from rlaunch.config import load
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile

@@ -9,9 +9,9 @@ import sysconfig
 import time
 from pathlib import Path
 
-from rlaunch.basics import RunError, UserError
+from rlaunch.common.errors import RunError, UserError
 from rlaunch.doctor.interpreter import pip
-from rlaunch.launch.slurm.submit import step_argv
+from rlaunch.launch.executors.slurm.submit import step_argv
 from rlaunch.runs.records import TraceRequest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import ProcessStatus, is_live, read_status

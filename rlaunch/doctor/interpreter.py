@@ -119,7 +119,7 @@ def package_checks(python: str, answers: Answers) -> Iterator[Check]:
 
 
 def environment_check(python: str, process: Process, profile: Profile) -> Check:
-    argv = module_argv(python, "rlaunch.train.rehearsal", json.dumps(public_settings(profile)))
+    argv = module_argv(python, "rlaunch.train.smoke_test", json.dumps(public_settings(profile)))
     succeeded, printed, complaint = _run_like(process, argv)
     if succeeded:
         return ok("environment", printed.strip().splitlines()[-1])

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
 from rlaunch.config.schema import MAX_PROCESSES, ProcessSettings, Profile, Ready
 from rlaunch.envs.families import procgen_game
@@ -215,20 +215,20 @@ class Planner:
     def _built_in(self) -> Iterator[Process]:
         loop, one_gpu = self.profile.agent.loop, 1 if self._trains_on_gpu else self._no_gpu
         if loop == "asynchronous":
-            yield self._trainer("ps", "server", gpu_count=self._no_gpu)
+            yield self._trainer("ps", "asynchronous.server", gpu_count=self._no_gpu)
         elif loop == "central":
             spare_cores = (self.core_count - self.workers) // self._node_count
-            yield self._trainer("learner", "learner", gpu_count=one_gpu, threads=min(max(spare_cores, 1), 8))
+            yield self._trainer("learner", "central.learner", gpu_count=one_gpu, threads=min(max(spare_cores, 1), 8))
         for index in range(self.workers):
             if loop == "central":
-                yield self._trainer(f"actor-{index}", "actor", index, gpu_count=0)
+                yield self._trainer(f"actor-{index}", "central.actor", index, gpu_count=0)
             elif loop == "synchronous":
                 threads = max(self.core_count // self.workers, 1)
-                yield self._trainer(f"worker-{index}", "peer", index, gpu_count=one_gpu, threads=threads)
+                yield self._trainer(f"worker-{index}", "synchronous.worker", index, gpu_count=one_gpu, threads=threads)
             else:
                 # Surplus workers load later, so that they do not hold up the first step.
                 after = ["ps", "worker-0"] if index >= self.core_count else []
-                yield self._trainer(f"worker-{index}", "worker", index, gpu_count=one_gpu, after=after)
+                yield self._trainer(f"worker-{index}", "asynchronous.worker", index, gpu_count=one_gpu, after=after)
 
     def _instances(self, name: str) -> list[str]:
         settings = self.profile.processes[name]
@@ -258,6 +258,7 @@ class Planner:
             ready=self._readiness(settings.ready, values),
             restart=settings.restart,
             stall_timeout=settings.stall_timeout,
+            stop_signal=settings.stop_signal,
             main=settings.main,
             optional=settings.optional,
         )
@@ -284,7 +285,7 @@ class Planner:
             ready = Readiness(port=port, timeout=120)
             yield self._process("tb", argv, after=after, ready=ready, restart="on-failure", **rules)
         if profile.built_in and profile.holdout.episodes and procgen_game(profile.training_env.id):
-            argv = module_argv(self.python, "rlaunch.train.holdout", str(self.run.path))
+            argv = module_argv(self.python, "rlaunch.play.holdout", str(self.run.path))
             yield self._process("holdout", argv, after=[self._leader], restart="on-failure", **rules)
         wants_htop = (profile.built_in if profile.htop is None else profile.htop) and "htop" not in profile.processes
         htop = shutil.which("htop", path=self.caller.get("PATH"))
@@ -297,5 +298,5 @@ class Planner:
         elif wants_htop:
             self.notices.append("htop is not installed, so the run has no htop window.")
         if profile.visualise:
-            argv = module_argv(self.python, "rlaunch.train.watch", str(self.run.path), "{}")
+            argv = module_argv(self.python, "rlaunch.play.watch", str(self.run.path), "{}")
             yield self._process("watch", argv, after=[self._leader], full_screen=True, **rules)

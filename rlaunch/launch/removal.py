@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.launch.shutdown import shut_down
 from rlaunch.launch.start import exclusively
 from rlaunch.runs import home

@@ -4,10 +4,10 @@ import time
 
 from msgspec.structs import replace
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
-from rlaunch.launch import tree
 from rlaunch.launch.start import Planned, exclusively, plan_run, store
+from rlaunch.launch.supervision import process_tree
 from rlaunch.runs.records import END_STATES, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
@@ -42,12 +42,14 @@ def _dismiss(run: RunDir, names: list[str]) -> None:
         while any(record.state not in END_STATES for record in records()) and time.monotonic() < deadline:
             time.sleep(0.2)
     else:
-        tree.terminate([record.supervisor for record in records()], grace + 15)
-        tree.sweep(lambda: [found for name in names for found in tree.find_programs(manifest.id, name)], grace)
+        process_tree.terminate([record.supervisor for record in records()], grace + 15)
+        process_tree.sweep(
+            lambda: [found for name in names for found in process_tree.find_programs(manifest.id, name)], grace
+        )
     for name in names:
         run.record(name).remove()
         run.heartbeat(name).remove()
     if names and (tmux := run.tmux.read()):
-        from rlaunch.launch.backends.tmux import close_windows
+        from rlaunch.launch.executors.tmux import close_windows
 
         close_windows(tmux, names)

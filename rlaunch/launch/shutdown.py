@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from rlaunch.basics import RunError
-from rlaunch.launch import tree
+from rlaunch.common.errors import RunError
+from rlaunch.launch.supervision import process_tree
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import TmuxRecord
 from rlaunch.runs.rundir import RunDir
@@ -22,9 +22,9 @@ def longest_stop(run: RunDir) -> float:
 
 def close_tmux(tmux: TmuxRecord) -> None:
     if tmux.server.is_alive():
-        panes = tree.children_of(tmux.server)
-        tree.terminate([tmux.server], 2)
-        tree.wait_until_gone(panes, 2)
+        panes = process_tree.children_of(tmux.server)
+        process_tree.terminate([tmux.server], 2)
+        process_tree.wait_until_gone(panes, 2)
     with suppress(OSError):
         os.unlink(tmux.socket)
 
@@ -34,15 +34,15 @@ def shut_down(run: RunDir, run_id: str, also: Iterable[Identity] = ()) -> list[I
     if run.is_copy():
         return []
     if run.job.path.exists():  # its processes are on other machines, and Slurm's to end
-        from rlaunch.launch.slurm.submit import end_job
+        from rlaunch.launch.executors.slurm.submit import end_job
 
         end_job(run, 2 * (longest_stop(run) + MARGIN_SECONDS))
         run.forget_secrets()
         return []
     grace, tmux, records = longest_stop(run), run.tmux.read(), run.records().values()
-    tree.terminate(list({*also, *(record.supervisor for record in records)}), grace + MARGIN_SECONDS)
+    process_tree.terminate(list({*also, *(record.supervisor for record in records)}), grace + MARGIN_SECONDS)
     programs = [record.program for record in records]
-    survivors = tree.sweep(lambda: tree.find_programs(run_id, known=programs), grace)
+    survivors = process_tree.sweep(lambda: process_tree.find_programs(run_id, known=programs), grace)
     run.forget_secrets()
     if tmux:
         close_tmux(tmux)
@@ -59,7 +59,7 @@ def stop_run(run: RunDir, reason: str) -> None:
         run.end("stopped", reason)
     keeper = run.keeper.read()
     if keeper and manifest.mode != "slurm":
-        tree.terminate([keeper.identity], 2 * (longest_stop(run) + MARGIN_SECONDS))
+        process_tree.terminate([keeper.identity], 2 * (longest_stop(run) + MARGIN_SECONDS))
     if survivors := shut_down(run, manifest.id):
         pids = ",".join(str(survivor.pid) for survivor in survivors)
         raise RunError(f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`.")

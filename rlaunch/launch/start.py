@@ -16,14 +16,14 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from rlaunch.basics import RunError, UserError, suggest
+from rlaunch.common.errors import RunError, UserError, suggest
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
-from rlaunch.launch import inherit, memory, plan
-from rlaunch.launch.keeper_start import start_keeper
+from rlaunch.launch import memory, plan, warm_start
+from rlaunch.launch.executors.slurm import submit
 from rlaunch.launch.shutdown import shut_down
-from rlaunch.launch.slurm import submit
+from rlaunch.launch.supervision.keeper_start import start_keeper
 from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import installed_packages
 from rlaunch.runs import home
@@ -185,7 +185,7 @@ def up(request: Request, dry_run: bool = False) -> Planned:
         home.check_name(request.name)
     naming = (request.name or home.tidy_name(request.profile_name), request.log_dir, request.name is None)
     if request.source:
-        inherit.check_source(request.source, profile)
+        warm_start.check_source(request.source, profile)
     mode = choose_mode(request.mode, notices)
     run = home.next_run(*naming) if dry_run else home.claim_run(*naming)
     try:
@@ -194,7 +194,7 @@ def up(request: Request, dry_run: bool = False) -> Planned:
             planned = plan_run(run, manifest, profile, caller, notices)
             if not dry_run:
                 if request.source:
-                    inherit.copy_checkpoint(request.source, run, notices)
+                    warm_start.copy_checkpoint(request.source, run, notices)
                 _hand_over(planned, ports)
     except BaseException:
         if not dry_run and not run.keeper_lock.exists():
@@ -210,10 +210,10 @@ def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Pla
             raise UserError(f"{manifest.name} is still going. See it with `rlaunch attach {manifest.name}`.")
         before = stored_profile(run, with_environ=True)
         profile = plan.resolve(amend(before, changes), caller)
-        if profile.steps != before.steps and profile.target_return == before.target_return and inherit.is_done(run):
+        if profile.steps != before.steps and profile.target_return == before.target_return and warm_start.is_done(run):
             profile = replace(profile, target_return=None)  # or it would finish again at once
         shut_down(run, manifest.id)  # whatever a crash left
-        since = inherit.resume_point(run, before, profile, notices)
+        since = warm_start.resume_point(run, before, profile, notices)
         cwd = manifest.cwd if os.path.isdir(manifest.cwd) or not manifest.built_in else os.getcwd()
         chosen_mode = choose_mode(mode or manifest.mode, notices)
         with Ports(profile.ports, manifest.ports, insist=chosen_mode != "slurm") as ports:
@@ -241,7 +241,7 @@ def settle_on(run: RunDir, nodes: list[Node], cores: int) -> None:
         raise RunError(f"{shortage[0]}. Raise slurm.memory, or add --set replay.capacity={shortage[1]}")
     launches = manifest.launches
     if run.keeper.read():  # it was requeued
-        since = inherit.saved_progress(run, profile, [])
+        since = warm_start.saved_progress(run, profile, [])
         launches = [*launches, _launch_record(run, profile, ["scontrol", "requeue"], manifest.cwd, since)]
         run.progress.write(since)
     run.forget_processes()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 
 
 def allowed_cores() -> list[int]:

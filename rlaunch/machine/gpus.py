@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 from itertools import takewhile
 
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 from rlaunch.machine.cores import split_list
 
 MASK = "CUDA_VISIBLE_DEVICES"

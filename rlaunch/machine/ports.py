@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 
 TENSORBOARD_PORTS = range(6006, 6106)
 # Below the range that the kernel gives to outgoing connections, which could take a port at any time.

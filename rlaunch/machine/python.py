@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import rlaunch
-from rlaunch.basics import UserError
+from rlaunch.common.errors import UserError
 
 _PACKAGE = Path(rlaunch.__file__).parent
 POST_MORTEM = str(_PACKAGE / "scripts" / "post_mortem.py")

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.runs.rundir import RunDir
 
 

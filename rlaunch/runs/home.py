@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlaunch.basics import UserError, suggest
+from rlaunch.common.errors import UserError, suggest
 from rlaunch.runs.rundir import RunDir
 
 MAX_NAME_LENGTH = 80

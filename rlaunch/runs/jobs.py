@@ -5,7 +5,7 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.runs.records import Job
 
 # Commands poll a run several times a second, and a cluster's controller is shared by everyone.

@@ -46,6 +46,7 @@ class Process(Struct, frozen=True):
     main: bool = False
     optional: bool = False
     full_screen: bool = False
+    stop_signal: Literal["TERM", "INT"] | None = None
     gpus: int | None = None  # how many of its node's, which only Slurm knows
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.runs.files import Record
 from rlaunch.runs.records import (
     RUN_FORMAT,

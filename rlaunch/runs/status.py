@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rlaunch.basics import RunError
+from rlaunch.common.errors import RunError
 from rlaunch.runs.identity import is_alive
 from rlaunch.runs.jobs import JobState, recent_state
 from rlaunch.runs.records import END_STATES, Heartbeat, Job, Manifest, Member, ProcessRecord, Progress

@@ -14,7 +14,7 @@ if __name__ == "__main__":
     assert spec and spec.loader
     sys.modules["rlaunch"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["rlaunch"])
-    from rlaunch.basics import UserError
+    from rlaunch.common.errors import UserError
 
     gc.disable()  # importing torch makes no garbage, and a fifth of its time went on looking for some
     module = importlib.import_module(sys.argv[1])

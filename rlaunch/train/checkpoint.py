@@ -10,7 +10,7 @@ import torch
 
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.curiosity import MODULE_NAME as CURIOSITY
-from rlaunch.basics import RunError, UserError
+from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Spaces
 from rlaunch.runs.checkpoints import is_sound, newest_sound

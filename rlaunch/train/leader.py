@@ -13,7 +13,8 @@ import torch
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.networks import Normaliser
-from rlaunch.basics import STOP_SIGNALS, RunError, catch_signals
+from rlaunch.common.errors import RunError
+from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Array, Env
@@ -22,7 +23,7 @@ from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
 from rlaunch.train.checkpoint import Tally
-from rlaunch.train.journal import Journal
+from rlaunch.train.reporting.logger import MetricsLogger
 from rlaunch.train.tuning import tune_process
 from rlaunch.train.updater import Updater
 
@@ -66,7 +67,7 @@ class Leader:
         if saved:
             self.updater.optimizer.load_state_dict(saved.optimizer)
         self.tally = saved.tally if saved else Tally()
-        self.journal = Journal(run, profile, self.agent, self.tally)
+        self.logger = MetricsLogger(run, profile, self.agent, self.tally)
         self.signals: list[int] = []
         self._bad_in_a_row = 0
 
@@ -88,14 +89,14 @@ class Leader:
     def save(self) -> None:
         if not self.updater.weights.values.isfinite().all():
             raise RunError("The weights overflowed, so they were not saved. Lower optimizer.learning_rate.")
-        self.journal.save(self.updater.optimizer.state_dict())
+        self.logger.save(self.updater.optimizer.state_dict())
 
     def tend(self, may_finish: bool = True, may_save: bool = True) -> None:
         """A loop calls this often. It raises `Over`."""
-        if self.signals or (may_finish and self.journal.goal_reached()):
+        if self.signals or (may_finish and self.logger.goal_reached()):
             raise Over  # before printing, which raises after SIGHUP
-        self.journal.publish()
-        if may_save and self.journal.checkpoint_is_due:
+        self.logger.publish()
+        if may_save and self.logger.checkpoint_is_due:
             self.save()
 
     def lead(self, loop: Callable[[], object]) -> int:
@@ -108,9 +109,9 @@ class Leader:
             loop()
         except Over:
             self.save()
-        self.journal.publish(force=True)
+        self.logger.publish(force=True)
         print(f"Saved step {self.tally.step:,}.")
-        if reason := self.journal.goal_reached():
+        if reason := self.logger.goal_reached():
             self.run.end("finished", reason)
             return 0
         return 128 + self.signals[0]

@@ -1,0 +1,38 @@
+"""`rlaunch attach`."""
+
+import os
+import subprocess
+import sys
+
+from rlaunch.cli import options, output
+from rlaunch.common.errors import RunError
+from rlaunch.runs.status import is_live, read_status
+
+
+def attach(run: options.Run = None, process: options.ProcessName = None) -> None:
+    """Open a run's tmux session. In other modes, follow its logs.
+
+    \b
+    Examples:
+      rlaunch attach
+      rlaunch attach pong-feudal worker-3
+    """
+    from rlaunch.cli.views import foreground
+    from rlaunch.cli.views.following import Follower, choose_run_and_process
+
+    chosen, process = choose_run_and_process(run, process)
+    tmux = chosen.tmux.read()
+    if tmux and tmux.server.is_alive() and sys.stdin.isatty() and sys.stdout.isatty():
+        from rlaunch.launch.executors.tmux import prepare_attach
+
+        # Without TMUX, tmux agrees to open inside another tmux.
+        environ = {name: value for name, value in os.environ.items() if name != "TMUX"}
+        if subprocess.run(prepare_attach(chosen, tmux, process), env=environ).returncode and tmux.server.is_alive():
+            raise RunError("tmux could not open the session here. `rlaunch logs -f` shows the output.")
+    else:
+        if is_live(chosen):
+            output.note("There is no tmux session or no terminal, so these are the logs. Ctrl-C leaves the run going.")
+        follower = Follower(chosen, process, sys.stdout)
+        follower.show(last_lines=20)
+        follower.follow(interactive=True)
+    foreground.finish(read_status(chosen), False)

@@ -1,0 +1,121 @@
+"""`rlaunch eval` and `rlaunch watch`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rlaunch.cli import options, output
+from rlaunch.common.errors import UserError
+from rlaunch.runs import home
+from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import is_live
+
+MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
+
+
+def _player_command(run: RunDir, module: str, python: str | None, **play: Any) -> tuple[list[str], dict[str, str]]:
+    """The run's own interpreter where it still exists, since the run may come from another machine."""
+    from rlaunch.config.placeholders import overlay
+    from rlaunch.config.stored import stored_profile
+    from rlaunch.machine.python import choose_python, module_argv
+
+    profile = stored_profile(run, with_environ=os.access(run.profile_environ.path, os.R_OK))
+    if not profile.built_in:
+        raise UserError(f"{run.path.name} ran your own scripts, whose checkpoints rlaunch cannot play.")
+    if python is None:
+        python = profile.python if home.is_recorded(run) and os.path.exists(profile.python or "") else sys.executable
+    given = json.dumps({name: value for name, value in play.items() if value is not None})
+    environ = overlay(os.environ, profile.environ if home.is_recorded(run) else {}, {"run_dir": str(run.path)})
+    return module_argv(choose_python(python, environ), module, str(run.path), given), environ
+
+
+def evaluate(
+    run: options.Run = None,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes.")] = 10,
+    seed: options.Seed = 0,
+    checkpoint: options.Checkpoint = "latest",
+    greedy: options.Greedy = False,
+    env_id: options.EnvId = None,
+    max_steps: MaxSteps = None,
+    start_levels: Annotated[
+        str | None, typer.Option(metavar="100,1000", help="Procgen: also test on the levels from each of these.")
+    ] = None,
+    num_levels: Annotated[
+        int | None, typer.Option(min=1, max=2**30, help="Levels in each. Default: as many as were trained on.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw those tests to a file.")] = None,
+    python: options.Python = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a checkpoint, with a 95% confidence interval.
+
+    \b
+    Examples:
+      rlaunch eval pong-a3c --episodes 30 --checkpoint best
+      rlaunch eval ./copied-run -e ALE/Pong-v5
+      rlaunch eval fruitbot-augment --start-levels 100,1000,5000 --episodes 100 --plot gap.png
+    """
+    from rlaunch.cli.views import evaluation as evaluation_view
+    from rlaunch.results import export, levels
+
+    if start_levels is None and (plot or num_levels):
+        raise UserError("--plot and --num-levels go with --start-levels. Add it, such as --start-levels 100,1000.")
+    if plot:
+        export.check_picture_name(plot)
+    starts = None if start_levels is None else levels.parse_start_levels(start_levels)
+    with tempfile.NamedTemporaryFile(prefix="rlaunch-eval-") as answer:
+        argv, environ = _player_command(
+            home.choose_run(run, prefer=is_live), "rlaunch.play.evaluate", python, episodes=episodes, seed=seed,
+            checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
+            start_levels=starts, num_levels=num_levels,
+        )  # fmt: skip
+        with output.console(stderr=True).status(f"Playing {episodes} episodes"):
+            # Whatever an environment prints must not get into the JSON.
+            done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        chatter = done.stdout.decode(errors="replace").strip()
+        if done.returncode:
+            output.fail(chatter.removeprefix("error: "), 2 if done.returncode == 2 else 1)
+        if chatter:
+            output.note(chatter)
+        result = json.load(answer)
+    if plot:
+        levels.write_plot(result, plot.expanduser())
+    output.print_json(result) if as_json else evaluation_view.show(result)
+
+
+def watch(
+    run: options.Run = None,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Default: until Ctrl-C; 1 for a file or pipe.")] = None,
+    seed: options.Seed = 0,
+    checkpoint: options.Checkpoint = "latest",
+    greedy: options.Greedy = False,
+    env_id: options.EnvId = None,
+    max_steps: MaxSteps = None,
+    fps: Annotated[float, typer.Option(min=0.1, max=1000, help="Steps shown each second.")] = 15,
+    python: options.Python = None,
+) -> None:
+    """See the agent play, in the terminal or as a video.
+
+    \b
+    Examples:
+      rlaunch watch pong-feudal
+      rlaunch watch pong-feudal --video pong.mp4
+    """
+    video = options.absolute(video)
+    if video and video.suffix.lower() not in (".mp4", ".gif"):
+        raise UserError("--video: end the file's name in .mp4 or .gif.")
+    if video and (video.is_dir() or not os.access(video.parent, os.W_OK)):
+        raise UserError(f"--video: cannot write {video}. Make its folder, or choose another.")
+    argv, environ = _player_command(
+        home.choose_run(run, prefer=is_live), "rlaunch.play.watch", python, seed=seed, checkpoint=checkpoint,
+        episodes=episodes or (1 if video or not sys.stdout.isatty() else None), greedy=greedy, env_id=env_id,
+        max_steps=max_steps, fps=fps, output=video and str(video),
+    )  # fmt: skip
+    os.execve(argv[0], argv, environ)

@@ -1,0 +1,42 @@
+"""`rlaunch profiles`."""
+
+from typing import Annotated
+
+import typer
+
+from rlaunch.cli import options, output
+from rlaunch.common.errors import UserError
+
+
+def profiles(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", autocompletion=options.complete_profile)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the profiles, or print one as YAML ready to edit.
+
+    \b
+    Example:
+      rlaunch profiles pong-a3c > mine.yaml
+    """
+    from rlaunch.config import load
+    from rlaunch.config.stored import public_settings
+    from rlaunch.config.writing import editable_yaml
+
+    if name is not None:
+        loaded = load.load_profile(load.locate(name))
+        output.print_json(public_settings(loaded)) if as_json else print(editable_yaml(loaded), end="")
+        return
+    entries = []
+    for known, path in sorted(load.available().items()):
+        try:
+            description = load.load_profile(path).description
+        except UserError as error:
+            description = f"Not valid: {error}"
+        entries.append({"name": known, "description": description, "path": str(path)})
+    if as_json:
+        output.print_json(entries)
+        return
+    listing = output.table("profile", "description")
+    for entry in entries:
+        listing.add_row(entry["name"], entry["description"])
+    output.console().print(listing)

@@ -1,0 +1,31 @@
+"""`rlaunch wait`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from rlaunch.cli import options, output
+from rlaunch.runs import home
+from rlaunch.runs.status import is_live, read_status
+
+
+def wait(
+    run: options.Run = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Give up after these seconds; exits 124.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Wait for a run to end. Exits with 1 if it failed.
+
+    \b
+    Example:
+      rlaunch wait pong-a3c && rlaunch eval pong-a3c
+    """
+    from rlaunch.cli.views import foreground
+
+    chosen, began = home.choose_run(run, prefer=is_live), time.monotonic()
+    while is_live(chosen):
+        if timeout is not None and time.monotonic() - began > timeout:
+            output.fail(f"{chosen.path.name} is still going after {timeout:g} s.", 124)
+        time.sleep(0.2)
+    foreground.finish(read_status(chosen), as_json)

@@ -1,0 +1,38 @@
+"""What `rlaunch eval` prints."""
+
+from typing import Any
+
+from rlaunch.cli import output
+from rlaunch.results.levels import margin
+
+BAR_CELLS = 20
+
+
+def _show_intervals(result: dict[str, Any]) -> None:
+    numeric = ("return", "gap", "normalised")
+    table, scores = output.table("levels", *numeric, "", numeric=numeric), [result, *result["intervals"]]
+    means = [score["mean_return"] for score in scores]
+    lowest, span = min(*means, 0), max(*means, 0) - min(*means, 0)
+    for score in scores:
+        levels = "train"
+        if score is not result:
+            levels = (
+                f"{score['start_level']}-{score['start_level'] + score['num_levels'] - 1}" + "*" * score["trained_on"]
+            )
+        mean = f"{score['mean_return']:.2f} ± {margin(score):.2f}"
+        bar = "#" * round(BAR_CELLS * (score["mean_return"] - lowest) / (span or 1))
+        table.add_row(levels, mean, output.number(score.get("gap")), output.number(score["normalised"], 3), bar)
+    output.console().print(table)
+    overlap = " * holds levels that were trained on." * any(test["trained_on"] for test in result["intervals"])
+    print(f"± is a 95% interval; the gap is train minus test.{overlap}")
+
+
+def show(result: dict[str, Any]) -> None:
+    interval = result["confidence_interval"]
+    spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    print(f"mean return {result['mean_return']:.2f}{spread} over {result['episodes']} episodes of {result['env_id']}")
+    print(f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}")
+    if result["metrics"]:
+        print("  ".join(f"{name} {value:,.2f}" for name, value in result["metrics"].items()))
+    if "intervals" in result:
+        _show_intervals(result)

@@ -1,0 +1,107 @@
+"""What the terminal shows between handing a run to its keeper and returning."""
+
+import shlex
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+
+import typer
+
+from rlaunch.cli import output
+from rlaunch.cli.views import status as status_view
+from rlaunch.cli.views.following import Follower
+from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch.shutdown import stop_run
+from rlaunch.launch.start import Planned
+from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import RunStatus, is_live, read_status
+
+QUEUE_PATIENCE_SECONDS = 8
+
+
+def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
+    """Print how the run stands, and exit with 1 if it failed."""
+    failed = status.state == "failed"
+    if as_json:
+        output.print_json(status)
+    if failed or not as_json:
+        console = output.console(stderr=failed)
+        console.print(status_view.headline(status), soft_wrap=True)
+        lines = [status.error, status_view.progress_line(status) if status.step else None, *more_lines]
+        for line in filter(None, [*lines, *status_view.advice(status)]):
+            console.print(line, soft_wrap=True)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _describe_start(status: RunStatus) -> str:
+    if status.reason:
+        return f"Starting {status.name}: {status.reason}"
+    counts = Counter(process.state for process in status.processes)
+    if counts.keys() <= {"running", "finished"}:
+        return f"Starting {status.name}: waiting for the first steps"
+    return f"Starting {status.name}: " + ", ".join(f"{count} {state}" for state, count in counts.items())
+
+
+def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
+    """Or until it is plain that its job has to wait in Slurm's queue."""
+    console, next_line, patience = output.console(stderr=True), 0.0, time.monotonic() + QUEUE_PATIENCE_SECONDS
+    with console.status("Starting") as spinner:
+        while (status := read_status(run)).state == "starting" and not signals:
+            if status.reason and time.monotonic() > patience:
+                break
+            spinner.update(_describe_start(status))
+            if not console.is_terminal and time.monotonic() > next_line:
+                next_line = time.monotonic() + 5
+                console.print(_describe_start(status))
+            time.sleep(0.02 + 0.002 * len(status.processes))
+    return status
+
+
+def _stay(run: RunDir, follower: Follower, signals: list[int]) -> None:
+    try:
+        while is_live(run) and not signals:
+            follower.show()
+            follower.pause(interactive=True)
+    finally:
+        stop_run(run, f"it got {signal.Signals(signals[0]).name}" if signals else "its output was closed")
+    with suppress(OSError):
+        follower.show(finish=True)
+
+
+def accompany(planned: Planned, as_json: bool) -> None:
+    run, manifest = planned.run, planned.manifest
+    name = shlex.quote(manifest.name)
+    stops_on_hang_up = manifest.mode == "child" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # honour `nohup`
+    signals = catch_signals(STOP_SIGNALS if stops_on_hang_up else (signal.SIGINT, signal.SIGTERM))
+    for notice in planned.notices:
+        output.note(notice)
+    if manifest.mode == "child":
+        output.note(f"Running {name}; Ctrl-C saves and stops it. {manifest.tensorboard or ''}")
+        is_resumed = len(manifest.launches) > 1
+        _stay(run, Follower(run, None, sys.stderr if as_json else sys.stdout, is_resumed), signals)
+        status = read_status(run)
+    else:
+        status = _await_work(run, signals)
+        if signals:
+            stop_run(run, "its start was interrupted")
+            finish(read_status(run), as_json)
+            raise typer.Exit(128 + signals[0])
+    for process in status.processes:
+        if process.optional and process.cause:
+            output.note(f"{process.name} {process.cause}, and the run does without. See {process.log}")
+    if (
+        planned.profile.gpus
+        and planned.profile.device == "auto"
+        and {p.device for p in status.processes} - {None} == {"cpu"}
+    ):
+        output.note(f"torch cannot use the assigned GPUs, so the CPU trains. `rlaunch doctor {name}` says why.")
+    hints = [f"rlaunch attach {name}   rlaunch status {name}   rlaunch down {name}"]
+    if status.tensorboard:
+        hints.insert(0, f"TensorBoard: {status.tensorboard}" + (f" through {status.tunnel}" if status.tunnel else ""))
+    if status.has_ended:
+        where = f"Python: {planned.profile.python}   Output: rlaunch logs {name}   Checks: rlaunch doctor {name}"
+        hints = [where] if status.state == "failed" else []
+    finish(status, as_json, *hints)

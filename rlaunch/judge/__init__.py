@@ -1,1 +1,0 @@
-"""Judging several runs: comparisons and sweeps."""

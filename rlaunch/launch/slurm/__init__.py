@@ -1,1 +1,0 @@
-"""The `slurm` mode. Slurm places the job; on each node an agent starts that node's supervisors."""

@@ -1,0 +1,1 @@
+"""Keeping a run's processes alive, and ending them all."""

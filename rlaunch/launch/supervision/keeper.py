@@ -1,0 +1,136 @@
+"""One per run: has its pool keep a supervisor on each process, and decides when the run works and when it is over."""
+
+import os
+import signal
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch.supervision import process_tree
+from rlaunch.launch.supervision.backend import BackendError, backend_for
+from rlaunch.launch.supervision.liveness import Stillness
+from rlaunch.launch.supervision.pool import SupervisorPool
+from rlaunch.machine import ports
+from rlaunch.runs.files import is_disk_full
+from rlaunch.runs.identity import Identity
+from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.records import KeeperRecord, ProcessRecord
+from rlaunch.runs.rundir import RunDir
+
+if TYPE_CHECKING:
+    from rlaunch.runs.script_metrics.progress import ScriptProgress
+
+
+class Pool(Protocol):
+    def tend(self, records: dict[str, ProcessRecord | None]) -> None:
+        """See that every process has a supervisor."""
+
+    def dismiss(self) -> None:
+        """Stop them all, and leave nothing."""
+
+
+class Keeper:
+    def __init__(self, run: RunDir, pool: Pool, record: KeeperRecord) -> None:
+        self.run, self.manifest, self._pool, self.record = run, run.manifest(), pool, record
+        self._steps = Stillness()
+        self._next_write = 0.0
+        self._script: ScriptProgress | None = None
+        self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
+
+    def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
+        needed = [member for member in self.manifest.members if not member.optional]
+        finished = {name for name, record in records.items() if record and record.state == "finished"}
+        deciding = [member.name for member in needed if member.main] or [member.name for member in needed]
+        if finished.issuperset(deciding):
+            self.run.end("finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished")
+        # A built-in process that dies before training has begun will only die again.
+        first_death_counts = self.manifest.built_in and not self.record.working
+        for member in needed:
+            record = records[member.name]
+            if record and record.cause and (record.state == "failed" or first_death_counts):
+                self.run.end("failed", f"{member.name} {record.cause}", record.error)
+
+    def _is_working(self, records: dict[str, ProcessRecord | None]) -> bool:
+        for member in self.manifest.members:
+            if (record := records[member.name]) is None:
+                return False
+            is_up = record.state in ("running", "finished") or (record.was_ready and not record.cause)
+            if not is_up and not (member.optional and record.cause):
+                return False
+        if not self.manifest.built_in:
+            return True
+        progress = self.run.progress.read()
+        return progress is not None and progress.step > self.manifest.launches[-1].first_step
+
+    def _is_stalled(self, debugging: bool) -> bool:
+        """Whether the run as a whole has stopped advancing, with no debugger to explain it."""
+        progress, timeout = self.run.progress.read(), self.manifest.stall_timeout
+        if timeout is None or not self.record.working:
+            return False
+        return self._steps.observe(object() if debugging else progress and (progress.step, progress.updates)) > timeout
+
+    def follow_script(self) -> bool:
+        """Whether the user's script has written new events."""
+        if self.manifest.return_tag and self._script is None:
+            from rlaunch.runs.script_metrics.progress import ScriptProgress
+
+            self._script = ScriptProgress(self.run, self.manifest.return_tag)
+        return self._script is not None and self._script.update()
+
+    def tend(self) -> None:
+        self.manifest = self.run.manifest()  # `scale` changes its members
+        records = {member.name: self.run.record(member.name).read() for member in self.manifest.members}
+        if self.manifest.mode == "child" and not self.manifest.launches[-1].launcher.is_alive():
+            self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
+        self._judge_end(records)
+        if self.run.outcome.path.exists():
+            return
+        self._pool.tend(records)
+        debugging = any(record and record.state == "debugging" for record in records.values())
+        working = self.record.working or debugging or self._is_working(records)
+        if working != self.record.working or time.monotonic() >= self._next_write:
+            self._next_write = time.monotonic() + 1
+            self.record.working, self.record.stalled = working, self._is_stalled(debugging)
+            self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
+            self.follow_script()
+
+    def keep(self, signals: list[int]) -> None:
+        """Until the run has an outcome, or a signal comes."""
+        run = self.run
+        try:
+            run.keeper.write(self.record)
+            while not signals and not run.outcome.path.exists():
+                self.tend()
+                process_tree.reap()
+                time.sleep(0.25 if self.record.working else 0.02 + 0.001 * len(self.manifest.members))
+        except BackendError as error:
+            run.end("stopped" if self.record.working else "failed", str(error))
+        except Exception as error:
+            if is_disk_full(error):
+                run.end_on_full_disk()
+            run.end("failed", f"rlaunch could not keep it running: {error}", traceback.format_exc())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.run.keeper.write(self.record)
+        self._pool.dismiss()
+        while self.follow_script():
+            pass
+
+
+def main() -> None:
+    run, signals = RunDir(Path(os.environ[KEEPER_MARK])), catch_signals(STOP_SIGNALS)
+    before = run.keeper.read()
+    record = KeeperRecord(Identity.own(), working=bool(before and before.working))
+    keeper = Keeper(run, SupervisorPool(run, backend_for(run, run.manifest())), record)
+    keeper.keep(signals)
+    if signals:
+        run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
+    keeper.close()
+
+
+if __name__ == "__main__":
+    main()

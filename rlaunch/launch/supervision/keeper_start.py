@@ -1,0 +1,50 @@
+"""Starting a run's keeper, and replacing one that has died or frozen."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modified
+from rlaunch.runs.files import try_lock
+from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.rundir import RunDir
+
+
+def own_module_argv(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def start_keeper(
+    run: RunDir, environ: Mapping[str, str], port_tokens: Sequence[int] = ()
+) -> subprocess.Popen[bytes] | None:
+    """Start a keeper unless one holds the lock. It inherits the lock, so there are never two."""
+    if not (lock := try_lock(run.keeper_lock)):
+        return None
+    with lock, run.keeper_log.open("ab") as log:
+        return subprocess.Popen(
+            own_module_argv("rlaunch.launch.supervision.keeper"),
+            env={**environ, KEEPER_MARK: str(run.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno(), *port_tokens],
+            start_new_session=True,
+        )
+
+
+class KeeperGuard:
+    """Each supervisor has one, so the run has no single process whose loss would end it."""
+
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._stillness = Stillness()
+
+    def check(self) -> None:
+        keeper = self._run.keeper.read()
+        if self._stillness.observe(modified(self._run.keeper.path)) > FROZEN_SECONDS and keeper:
+            keeper.identity.signal(signal.SIGKILL)
+        with suppress(OSError):
+            start_keeper(self._run, os.environ)

@@ -1,0 +1,1 @@
+"""Using a trained agent: scoring it, watching it and exporting it."""

@@ -1,0 +1,86 @@
+"""`rlaunch eval`: plays a checkpoint, and writes the scores as JSON."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+import torch
+
+from rlaunch.common.errors import UserError
+from rlaunch.common.intervals import half_width
+from rlaunch.envs.base import Episode
+from rlaunch.envs.families import normalised_score, procgen_game
+from rlaunch.envs.make import derive_seeds
+from rlaunch.machine.cores import usable_core_count
+from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.runs.rundir import RunDir
+from rlaunch.train.rollout.player import Player
+
+MAX_BATCH = 10
+DEFAULT_INTERVAL = 1000
+
+
+@torch.inference_mode()
+def play_quotas(player: Player, count: int) -> list[Episode]:
+    """Each game owes a fixed number of episodes. Taking the first `count` to end would favour short ones."""
+    batch = len(player.env.games)
+    owed = [len(range(slot, count, batch)) for slot in range(batch)]
+    episodes = []
+    while any(owed):
+        for episode in player.step(player.choose()).episodes:
+            if owed[episode.slot]:
+                owed[episode.slot] -= 1
+                episodes.append(episode)
+    return sorted(episodes, key=lambda episode: episode.slot)
+
+
+def score(trained: Trained, count: int, seed: int, levels: tuple[int, int] | None = None) -> dict[str, Any]:
+    player = trained.player(derive_seeds(min(count, MAX_BATCH), seed), levels=levels)
+    episodes = play_quotas(player, count)
+    player.env.close()
+    returns = [episode.score for episode in episodes]
+    mean, half = fmean(returns), half_width(returns)
+    return {
+        "episodes": len(returns),
+        "mean_return": mean,
+        "confidence_interval": None if half is None else [mean - half, mean + half],
+        "normalised": normalised_score(trained.env_settings, mean),
+        "returns": returns,
+        "lengths": [episode.length for episode in episodes],
+        "metrics": {name: fmean(episode.facts[name] for episode in episodes) for name in episodes[0].facts},
+    }
+
+
+def _score_intervals(trained: Trained, options: PlayOptions, count: int) -> dict[str, Any]:
+    """The training levels and each interval, in a thread each: the emulator and torch let go of the GIL."""
+    env = trained.env_settings
+    if procgen_game(env.id) is None:
+        raise UserError(f"--start-levels is for Procgen, and this is {env.id}. Leave it out.")
+    size = options.num_levels or env.procgen.num_levels or DEFAULT_INTERVAL
+    intervals = [(start, size) for start in options.start_levels]
+    with ThreadPoolExecutor(usable_core_count()) as pool:
+        train, *tests = pool.map(lambda levels: score(trained, count, options.seed, levels), [None, *intervals])
+    for test, levels in zip(tests, intervals, strict=True):
+        test |= {"start_level": levels[0], "num_levels": size, "trained_on": env.procgen.overlaps(*levels)}
+        test["gap"] = train["mean_return"] - test["mean_return"]
+    return train | {"intervals": tests}
+
+
+def main(path: str, encoded_options: str) -> None:
+    options = msgspec.json.decode(encoded_options, type=PlayOptions)
+    assert options.episodes and options.output
+    trained = Trained(RunDir(Path(path)), options)
+    if options.start_levels:
+        result = _score_intervals(trained, options, options.episodes)
+    else:
+        result = score(trained, options.episodes, options.seed)
+    result |= {
+        "env_id": trained.env_settings.id,
+        "checkpoint": str(trained.path),
+        "step": trained.saved.tally.step,
+        "seed": options.seed,
+        "greedy": options.greedy,
+    }
+    Path(options.output).write_bytes(msgspec.json.encode(result))

@@ -1,0 +1,1 @@
+"""Comparisons of runs, with their statistics, tables and plots."""

@@ -1,0 +1,1 @@
+"""The learning curves of users' own scripts."""

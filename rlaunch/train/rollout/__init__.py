@@ -1,0 +1,1 @@
+"""Playing environments and recording the steps."""

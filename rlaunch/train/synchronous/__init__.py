@@ -1,0 +1,1 @@
+"""The loop of PPO: all workers play and learn in step."""

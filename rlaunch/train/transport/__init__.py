@@ -1,0 +1,1 @@
+"""Messages between a run's processes."""

@@ -1,0 +1,180 @@
+"""Properties of A3C and FeUdal whose loss lets an agent run for hours and learn nothing."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from torch.testing import assert_close
+
+from rlaunch.algos.agent import Rollout
+from rlaunch.algos.feudal import FeudalState
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.networks import Encoder
+from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
+from rlaunch.config import load
+from rlaunch.envs.base import Spaces
+from rlaunch.envs.make import make_env
+from rlaunch.train.flat import FlatWeights
+from rlaunch.train.rollout.player import Player
+
+HORIZON, LENGTH, BATCH = 4, 13, 3
+VECTORS, IMAGES = Spaces((5,), 3), Spaces((9, 9, 2), 3)
+both_agents = pytest.mark.parametrize("name", ["a3c", "feudal"])
+
+
+def build(name, spaces=VECTORS, seed=0, start_rate=0.1):
+    torch.manual_seed(seed)
+    feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2)
+    settings = AgentSettings(name, (Convolution(4, 3, 2), Convolution(3, 3, 1, 1)), (8,), "elu", 7, feudal=feudal)
+    agent = make_agent(spaces, settings)
+    for parameter in agent.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)  # large enough for a fault to show
+    shape = (LENGTH + 1, BATCH, *spaces.shape)
+    rollout = Rollout(
+        observations=torch.randint(256, shape).byte() if spaces.is_image else torch.randn(shape),
+        starts=torch.rand(LENGTH + 1, BATCH) < start_rate,
+        actions=torch.randint(3, (LENGTH, BATCH)),
+        rewards=torch.randn(LENGTH, BATCH),
+        truncated=torch.zeros(LENGTH, BATCH).bool(),
+        state=agent.initial_state(BATCH),
+    )
+    return agent, rollout
+
+
+def unroll(agent, rollout, steps=slice(None), state=None):
+    logits, *_, state = agent(rollout.observations[steps], rollout.starts[steps], state or rollout.state)
+    return logits, state
+
+
+@both_agents
+@given(seed=st.integers(0, 10_000), spaces=st.sampled_from([VECTORS, IMAGES]))
+def test_logits_when_acting_equal_logits_when_training(name, seed, spaces):
+    agent, rollout = build(name, spaces, seed)
+    state, acted = rollout.state, []
+    for observations, starts in zip(rollout.observations, rollout.starts, strict=True):
+        with torch.no_grad():
+            logits, state = agent.act(observations, starts, state)
+        acted.append(logits)
+    assert_close(torch.stack(acted), unroll(agent, rollout)[0], atol=1e-4, rtol=1e-4)
+
+
+@both_agents
+@given(seed=st.integers(0, 10_000), cut=st.integers(1, LENGTH))
+def test_a_rollout_split_anywhere_gives_the_same_outputs(name, seed, cut):
+    agent, rollout = build(name, seed=seed)
+    first, between = unroll(agent, rollout, slice(cut))
+    second, last = unroll(agent, rollout, slice(cut, None), between)
+    assert_close((torch.cat([first, second]), last), unroll(agent, rollout), atol=1e-4, rtol=1e-4)
+
+
+@both_agents
+@given(seed=st.integers(0, 10_000), cut=st.integers(1, LENGTH))
+def test_nothing_crosses_an_episode_boundary(name, seed, cut):
+    agent, rollout = build(name, seed=seed)
+    rollout.starts[cut] = True
+    assert_close(unroll(agent, rollout)[0][cut:], unroll(agent, rollout, slice(cut, None))[0], atol=1e-4, rtol=1e-4)
+
+
+@both_agents
+def test_every_loss_is_a_scalar_and_the_mean_of_each_environments_own(name):
+    """A [T, B] tensor broadcast against a [T, B, 1] one would mix environments."""
+    agent, rollout = build(name)
+    _, together = agent.loss(rollout)
+    alone = [
+        agent.loss(Rollout(*(part[:, [slot]] for part in rollout[:5]), agent.initial_state(1)))[1]
+        for slot in range(BATCH)
+    ]
+    for term in together.keys() - {"goal_spread"}:
+        assert together[term].shape == ()
+        assert_close(together[term], torch.stack([terms[term] for terms in alone]).mean(), atol=1e-4, rtol=1e-4)
+
+
+def test_one_slot_of_the_dilated_lstm_changes_a_step():
+    agent, rollout = build("feudal", start_rate=0)
+    _, before = unroll(agent, rollout, slice(6))
+    outputs = agent(rollout.observations[6:7], rollout.starts[6:7], before)
+    before, after = FeudalState(*before), outputs.state
+    assert torch.equal(after.slot_hidden[:-1], before.slot_hidden[1:])
+    expected, _ = agent.manager(after.latents[-1], (before.slot_hidden[0], before.slot_cell[0]))
+    assert_close(after.slot_hidden[-1], expected)
+    pooled = after.slot_hidden.sum(0)
+    assert_close(after.goals[-1], pooled / pooled.norm(dim=-1, keepdim=True))
+
+
+def test_the_worker_sums_the_last_horizon_of_goals():
+    agent, rollout = build("feudal", start_rate=0)
+    outputs = agent(rollout.observations, rollout.starts, rollout.state)
+    direction = agent.goal_projection(outputs.goals[-HORIZON:].sum(0) * 2 / HORIZON)
+    embeddings = agent.action_embeddings(outputs.worker_features[-1]).view(BATCH, 3, 2)
+    assert_close(outputs.logits[-1], torch.einsum("bak,bk->ba", embeddings, direction))
+
+
+@pytest.mark.parametrize(
+    ("term", "reached"),
+    [
+        ("policy_loss", {"encoder", "worker", "action_embeddings", "goal_projection"}),
+        ("value_loss", {"encoder", "worker", "worker_critics"}),
+        ("intrinsic_value_loss", {"encoder", "worker", "worker_critics"}),
+        ("manager_loss", {"encoder", "latent", "manager"}),
+        ("manager_value_loss", {"encoder", "latent", "manager", "manager_critic"}),
+    ],
+)
+def test_which_loss_reaches_which_parameter(term, reached):
+    agent, rollout = build("feudal")
+    agent.loss_terms(rollout)[term].backward()
+    with_gradient = (name for name, p in agent.named_parameters() if p.grad is not None and p.grad.any())
+    assert {name.partition(".")[0] for name in with_gradient} == reached
+
+
+def test_the_manager_sees_only_the_games_reward():
+    agent, rollout = build("feudal")
+    before = agent.loss_terms(rollout)
+    louder = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2, intrinsic_weight=5)
+    agent.settings = AgentSettings("feudal", feudal=louder)
+    changed = {term for term, value in agent.loss_terms(rollout).items() if value != before[term]}
+    assert changed == {"policy_loss", "intrinsic_value_loss"}
+
+
+@both_agents
+def test_the_flat_vector_is_the_agents_weights_and_gradient(name):
+    (agent, rollout), (other, _) = build(name, IMAGES), build(name, IMAGES, seed=1)
+    agent.encoder.normaliser.calibrate(rollout.observations[:, 0])
+    agent.loss(rollout)[0].backward()
+    expected = [parameter.grad.clone() for parameter in agent.parameters()]
+    source, target = FlatWeights(agent), FlatWeights(other)
+    target.values.copy_(source.values)
+    other.loss(rollout)[0].backward()
+    assert_close([parameter.grad for parameter in other.parameters()], expected, atol=1e-4, rtol=1e-3)
+    assert_close(target.gradient.sum(), sum(gradient.sum() for gradient in expected), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("profile", ["pong-a3c", "pong-feudal"])
+def test_a_traced_agent_plays_as_the_plain_one_through_resets_and_new_weights(profile):
+    def play(trace):
+        settings = load.load_profile(load.locate(profile), [load.parse_assignment(f"agent.trace={trace}")])
+        torch.manual_seed(0)
+        env = make_env(replace(settings.env, max_steps=14), [0, 1])
+        agent = make_agent(env.spaces, settings.agent)
+        weights, player = FlatWeights(agent), Player(agent, env, seed=0)
+        states = []
+        with torch.inference_mode():
+            for _ in range(30):
+                weights.trainable.normal_(std=0.1)
+                player.step(player.choose())
+                states.append(player.state)
+        return states
+
+    assert_close(play(True), play(False))
+
+
+@given(st.integers(16, 70), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2), st.integers(1, 3), st.booleans())
+def test_a_pooled_convolution_is_torchs_whether_acting_or_learning(side, kernel, stride, padding, pool, learning):
+    layers = AgentSettings(convolutions=(Convolution(5, kernel, stride, padding, pool),), dense=())
+    encoder = Encoder(Spaces((side, side + 1, 3), 2), layers)
+    images, own = torch.rand(12, side, side + 1, 3), encoder.convolutions[0]
+    convolved = torch.conv2d(images.permute(0, 3, 1, 2), own.weight, own.bias, stride, padding)
+    expected = torch.max_pool2d(convolved, pool).relu().permute(0, 2, 3, 1).flatten(1)
+    with torch.set_grad_enabled(learning):
+        assert_close(encoder.encode(images), expected, atol=1e-5, rtol=0)
+    assert encoder.size == expected.shape[1]

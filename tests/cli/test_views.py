@@ -1,0 +1,57 @@
+"""What the terminal shows."""
+
+import pytest
+from harness import RLAUNCH, SLEEP
+from rich.console import Console
+
+from rlaunch.cli.views import curves
+
+pytestmark = pytest.mark.xdist_group("judging")
+
+
+@pytest.mark.parametrize("count", [1, 7, 40])
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_any_number_of_curves_is_drawn(count, is_terminal):
+    lines = {f"run-{number}": [(0, 0), (10, number)] for number in range(count)}
+    picture = curves.draw(Console(force_terminal=is_terminal), lines, 80, 16).plain
+    assert "└──" in picture and (count == 1 or all(name in picture for name in lines))
+
+
+def test_top_fits_80_by_24_and_moves_between_runs(swept, pane):
+    terminal = pane(swept, *RLAUNCH, "top")
+    screen = terminal.shows("s-1 finished", "worker-0", "q: quit", "└──")
+    assert screen.startswith("run ") and any("⠀" < character <= "⣿" for character in screen)
+    terminal.type("Down")
+    terminal.shows("s-2 finished")
+    terminal.type("q")
+    assert terminal.exit_status() == 0
+
+
+def test_piped_and_no_color_output_is_plain(swept, pane):
+    for command in (["top"], ["status"], ["status", "s-1"], ["compare", "s"], ["up", "--help"]):
+        assert "\x1b" not in swept.run(*command).text
+    for no_color, is_blue in (("1", False), (None, True)):
+        terminal = pane(swept, *RLAUNCH, "status", env={"NO_COLOR": no_color})
+        terminal.shows("s-4")
+        assert ("\x1b[34m" in terminal.screen("-e", "-S", "-")) == is_blue
+
+
+def test_completion_version_and_help(swept):
+    def complete(words):
+        env = {"_RLAUNCH_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": "2"}
+        return swept.run(env=env).stdout.split()
+
+    assert complete("rlaunch eval s-") == ["s-1", "s-2", "s-3", "s-4"]
+    assert complete("rlaunch up pong-f") == ["pong-feudal"]
+    assert swept.run("--version").stdout.startswith("rlaunch 0.")
+    assert "rlaunch up pong-feudal --workers 8" in swept.run("up", "--help").stdout
+
+
+def test_top_shows_a_live_runs_usage_and_latest_error(cli, pane):
+    cli.up(cli.profile(job={"command": SLEEP, "count": 30, "restart": "on-failure"}))
+    cli.until_restarted("job-27", cli.kill("job-27"))
+    driver = cli.write("tools/nvidia-smi", "#!/bin/sh\necho '37 %, 512 MiB'")
+    driver.chmod(0o755)
+    terminal = pane(cli, f"PATH={driver.parent}", *RLAUNCH, "top")
+    screen = terminal.shows("run running", "gpu0 37% 512MiB", "latest error: job-27 was killed", "more", "q: quit")
+    assert next(line for line in screen.splitlines() if line.startswith("job-27")).split()[3:][::2] == ["0%", "1"]

@@ -1,0 +1,75 @@
+"""Whether `doctor` can tell that a run learns."""
+
+import os
+
+import pytest
+from harness import LEAN
+
+from rlaunch.config.schema import Profile
+from rlaunch.doctor.learning import learning_checks
+from rlaunch.runs import metrics
+from rlaunch.runs.records import Progress
+
+
+def findings(cli, *arguments, code=0, **options):
+    checks = cli.json("doctor", *arguments, code=code, **options)["checks"]
+    assert all(check["fix"] for check in checks if check["status"] != "ok")
+    return {check["name"]: check for check in checks}
+
+
+def with_status(checks, status):
+    return {name for name, check in checks.items() if check["status"] == status}
+
+
+def diagnose(cli, profile, *settings, options=()):
+    assignments = [word for setting in settings for word in ("--set", setting)]
+    cli.run("up", profile, *LEAN, "-w", 1, "--seed", 0, "-m", "child", "--name", "run", *assignments, *options)
+    return with_status(findings(cli, "run"), "warn")
+
+
+SHORT = ("steps=20000", "patience_steps=10000")
+
+
+@pytest.mark.parametrize(
+    ("symptom", "profile", "settings"),
+    [
+        ("return", "cartpole-a3c", ["optimizer.learning_rate=0", "return_window=100"]),
+        ("entropy", "cartpole-a3c", ["optimizer.name=adam", "optimizer.learning_rate=1", "agent.entropy_weight=0"]),
+        ("value loss", "cartpole-a3c", ["optimizer.name=adam", "optimizer.learning_rate=30"]),
+        (
+            "goals",
+            "walk-feudal",
+            ["agent.feudal.goal_size=1", "optimizer.learning_rate=0", "agent.dense=[1]", "agent.activation=relu"],
+        ),
+    ],
+)
+def test_a_sick_run_is_diagnosed(cli, symptom, profile, settings):
+    assert symptom in diagnose(cli, profile, *SHORT, *settings)
+
+
+# With a deviation of 10 and windows of 20, three errors of the difference are 9.5, 8.7 and 8.2.
+@pytest.mark.parametrize(("episodes_a_row", "needed"), [(0, 9.5), (10, 8.7), (20, 8.2), (500, 8.2)])
+def test_a_rise_must_exceed_the_noise_of_both_the_first_and_the_latest_episodes(episodes_a_row, needed):
+    def status(lately):
+        first = {"first_return": 0, "first_return_deviation": 10}
+        rows = [Progress(10**6 + n, n, 1, 20 + n * episodes_a_row, lately, first) for n in range(4)]
+        return next(learning_checks(rows, Profile(return_window=20), inherited=False)).status
+
+    assert (status(needed - 0.1), status(needed + 0.1)) == ("warn", "ok")
+
+
+def test_stale_gradients_and_starved_workers_are_diagnosed(cli):
+    crowded = ("server.rollouts_in_flight=3", "server.max_gradient_age=1", "steps=40000")
+    one_core = ("--workers", 3, "--cpus", max(os.sched_getaffinity(0)))
+    assert {"gradient age", "worker cpu"} <= diagnose(cli, "cartpole-a3c", *crowded, options=one_core)
+
+
+# A random policy scores 22 and 0.13.
+@pytest.mark.parametrize(("profile", "target"), [("cartpole-a3c", 400), ("walk-feudal", 0.5)])
+def test_a_healthy_run_learns_and_gets_no_warning(cli, profile, target):
+    cli.write("random.py", "raise SystemExit('a file of the user shadowed a module')")
+    warnings = diagnose(cli, profile, "patience_steps=20000", f"target_return={target}", "steps=1e6")
+    assert cli.status()["state"] == "finished" and cli.status()["mean_return"] >= target
+    share = min(row.scalars["cpu_share"] for row in metrics.read_all(cli.dir()))
+    # Tests that run beside this one can really starve it.
+    assert warnings <= ({"worker cpu"} if share < 0.6 else set())

@@ -1,0 +1,69 @@
+"""Scoring and watching a trained agent."""
+
+import shutil
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from harness import LEAN, RLAUNCH
+from PIL import Image
+
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.settings import AgentSettings
+from rlaunch.envs.base import Env, Game
+from rlaunch.play.evaluate import play_quotas
+from rlaunch.train.rollout.player import Player
+
+pytestmark = pytest.mark.xdist_group("judging")
+
+
+def test_eval_repeats_exactly_and_works_on_a_copied_directory(swept, tmp_path):
+    first = swept.json("eval", "s-1", "--episodes", 13, "--seed", 5)
+    low, high = first["confidence_interval"]
+    assert (
+        first["episodes"] == len(first["returns"]) == 13
+        and 40 < first["mean_return"] < high
+        and low < first["mean_return"]
+    )
+    copy = shutil.copytree(swept.dir("s-1").path, tmp_path / "from elsewhere")
+    for file in (copy / "run.json", copy / "profile.json"):
+        file.write_text(file.read_text().replace('"/', '"/another/machine/'))
+    elsewhere = {"RLAUNCH_HOME": str(tmp_path / "empty")}
+    assert swept.json("eval", copy, "--episodes", 13, "--seed", 5, env=elsewhere)["returns"] == first["returns"]
+    other = swept.json("eval", "s-1", "--episodes", 13, "--greedy", "--checkpoint", "best", "-e", "CartPole-v0")
+    assert other["returns"] != first["returns"] and max(other["returns"]) <= 200
+    assert "same shape" in swept.refused("eval", "s-1", "-e", "Acrobot-v1", "--checkpoint", first["checkpoint"])
+
+
+def test_eval_does_not_favour_short_episodes():
+    class Lasts(Game):
+        actions = 2
+
+        def __init__(self, length):
+            self.length = length
+
+        def reset(self):
+            self.time = 0
+            return np.zeros(1, np.float32)
+
+        def step(self, _action):
+            self.time += 1
+            return np.zeros(1, np.float32), 1.0, self.time == self.length, False
+
+    env = Env([Lasts(1), Lasts(20)], frames=1)
+    episodes = play_quotas(Player(make_agent(env.spaces, AgentSettings()), env, seed=0), 4)
+    assert [episode.score for episode in episodes] == [1, 1, 20, 20]
+
+
+def test_watch_writes_videos_with_no_display(swept):
+    for name in ("a.mp4", "a.gif"):
+        swept.run("watch", "s-1", "--video", name, "--max-steps", 12, env={"DISPLAY": None})
+    assert imageio_ffmpeg.count_frames_and_secs(swept.folder / "a.mp4")[0] == 12
+    assert Image.open(swept.folder / "a.gif").n_frames > 5
+
+
+def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):
+    cli.up("pong-a3c", *LEAN, "-w", 1, "--visualise", mode="tmux")
+    terminal = pane(cli, *RLAUNCH, "attach", "watch")
+    terminal.shows("▀▀▀▀", "episode 1")
+    assert "8;5;" in terminal.screen("-e") or "8;2;" in terminal.screen("-e")

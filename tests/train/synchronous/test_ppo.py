@@ -1,0 +1,247 @@
+"""PPO's mathematics, its group of workers, and Procgen's generalisation tests."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from harness import LEAN
+
+from rlaunch.algos import losses
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.ppo import mean_and_deviation
+from rlaunch.common.errors import UserError
+from rlaunch.config import load
+from rlaunch.envs.make import make_env
+from rlaunch.runs.identity import Identity
+from rlaunch.runs.records import Launch, Manifest, Member
+from rlaunch.runs.rundir import RunDir
+from rlaunch.train.reporting.throughput import Throughput
+from rlaunch.train.rollout.buffer import RolloutBuffer
+from rlaunch.train.rollout.player import Player
+from rlaunch.train.synchronous.epochs import minibatches, run_epochs
+from rlaunch.train.synchronous.group import Group
+from rlaunch.train.updater import Updater
+
+
+def test_the_clipped_losses_agree_with_worked_examples():
+    ratio, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([2.0, -2, 2, -2])
+    assert losses.clipped_policy_loss(ratio, advantage, 0.2).item() == pytest.approx(-(2.4 - 3 + 1 - 1.6) / 4)
+    values, old, returns = torch.tensor([1.0, -1]), torch.zeros(2), torch.ones(2)
+    assert losses.clipped_value_loss(values, old, returns, 0.2).item() == pytest.approx((0.64 + 4) / 2)
+    assert losses.clipped_value_loss(values, old, returns, None).item() == 2
+
+
+def test_an_epoch_takes_every_step_once():
+    parts = list(minibatches(10, range(3, 6), 4, [0]))
+    pairs = [pair for times, envs in parts for pair in zip(times.tolist(), envs.tolist(), strict=True)]
+    assert len(parts) == 4 and sorted(pairs) == [(t, env) for t in range(10) for env in range(3)]
+
+
+def group_of(tmp_path, size):
+    run = RunDir(tmp_path / f"group-{size}")
+    run.path.mkdir()
+    run.prepare_launch()
+    run.token.write("token")
+    launch, members = Launch([], 0, "", "", "", {}, None, Identity.own()), [Member(f"worker-{r}") for r in range(size)]
+    run.manifest_file.write(
+        Manifest(
+            id="",
+            name="",
+            profile="",
+            mode="nohup",
+            cwd="",
+            seed=0,
+            built_in=True,
+            ports={},
+            launches=[launch],
+            members=members,
+        )
+    )
+    for rank in range(size):
+        run.seat(rank).write("before")
+    return [Group(run, rank, "127.0.0.1", lambda: None) for rank in range(size)]
+
+
+def played(*settings):
+    """A profile, a maker of identical agents, and a rollout of four games that such an agent played."""
+    base = ["env.id=rlaunch/SparseMaze-v0", "env.size=[16,16]", "env.max_steps=5", "agent.rollout=8", "agent.dense=[8]"]
+    changes = map(load.parse_assignment, [*base, "agent.impala=[4]", "agent.convolutions=[]", *settings])
+    profile = load.load_profile(load.locate("cartpole-ppo"), list(changes))
+    env = make_env(profile.env, range(4), training=True)
+
+    def fresh():
+        torch.manual_seed(0)
+        agent = make_agent(env.spaces, profile.agent)
+        torch.nn.init.normal_(agent.policy.weight)
+        return agent
+
+    def make(agent=None):
+        agent = agent or fresh()
+        if profile.env.augment == "random":
+            torch.manual_seed(0)
+            agent.randomise()
+        return Updater(agent, profile.optimizer)
+
+    player = Player(fresh(), env, seed=0)
+    make(player.agent)  # as in a worker, the player is older than the batch's random convolution
+    buffer, random = RolloutBuffer(8, env.observations, player.starts, ()), np.random.default_rng(0)
+    with torch.inference_mode():
+        while buffer.steps_left:
+            step = player.step(choice := player.choose())
+            rewards = random.normal(size=4).astype(np.float32)
+            buffer.add(choice.actions, choice.outputs, rewards, step.truncated, step.observations, player.starts)
+    return make, buffer.rollout("cpu")
+
+
+def learn(updater, rollout, group):
+    group.join()
+    batch, _ = updater.agent.prepare(rollout, group.total)
+    return [scalars for _, scalars in run_epochs(updater, batch, group, 0, lambda: None)]
+
+
+@pytest.mark.parametrize("curiosity", ["none", "action"])
+def test_two_workers_give_the_same_update_as_one_with_both_batches(tmp_path, curiosity):
+    make, rollout = played(f"agent.curiosity.variant={curiosity}", "agent.curiosity.hidden=8", "agent.ppo.epochs=2")
+    untrained, alone, *pair = (make() for _ in range(4))
+    learn(alone, rollout, *group_of(tmp_path, 1))
+    halves = [rollout.columns(slice(0, 2)), rollout.columns(slice(2, 4))]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(learn, pair, halves, group_of(tmp_path, 2)))
+    assert torch.equal(pair[0].weights.values, pair[1].weights.values)
+    torch.testing.assert_close(pair[0].weights.values, alone.weights.values, atol=2e-5, rtol=0)
+    assert (alone.weights.values - untrained.weights.values).abs().max() > 2e-3
+
+
+@pytest.mark.parametrize("augmentation", ["none", "cutout", "cross", "randcrop", "randcuts", "jitter", "random"])
+def test_the_first_ratio_of_a_batch_is_one(tmp_path, augmentation):
+    make, rollout = played(f"env.augment={augmentation}", "agent.trace=true")
+    scalars = learn(make(), rollout, *group_of(tmp_path, 1))
+    assert scalars[0]["first_ratio_error"] < 1e-5 < 1e-3 < scalars[-1]["ratio_error"]
+    assert ("feature_matching_loss" in scalars[0]) == (augmentation == "random")
+
+
+@pytest.mark.parametrize("curiosity", ["none", "action"])
+def test_a_minibatch_in_parts_gives_the_same_update(tmp_path, monkeypatch, curiosity):
+    settings = ("agent.ppo.minibatches=1", "agent.ppo.epochs=2", "agent.curiosity.hidden=8")
+    make, rollout = played(f"agent.curiosity.variant={curiosity}", *settings)
+    whole, in_parts, (group,) = make(), make(), group_of(tmp_path, 1)
+    learn(whole, rollout, group)
+    monkeypatch.setattr("rlaunch.train.epochs.PART_VALUES", 20 * whole.agent.encoder.widest)
+    learn(in_parts, rollout, group)
+    torch.testing.assert_close(in_parts.weights.values, whole.weights.values, atol=2e-5, rtol=0)
+
+
+def test_rewards_are_scaled_by_the_deviation_of_returns_within_episodes():
+    make, rollout = played("agent.gamma=0.5")
+    agent = make().agent
+    agent.prepare(rollout._replace(rewards=torch.ones(8, 4)), lambda sums: sums)
+    returns = [1, 1.5, 1.75, 1.875, 1.9375, 1, 1.5, 1.75]
+    assert mean_and_deviation(agent.return_moments) == pytest.approx((np.mean(returns), np.std(returns)))
+
+
+def test_the_group_forms_again_after_kills_freezes_and_scaling_and_learns(cli):
+    def groups():
+        return [line.split()[4] for line in cli.dir().log("worker-0").read_text().splitlines() if "In a group" in line]
+
+    def recover(name, number):
+        formed = len(groups())
+        cli.until_restarted(name, cli.kill(name, number))
+        cli.until(lambda _: len(groups()) > formed)
+        cli.until_advanced()
+
+    quick = ["--set", "supervision.stall_timeout=3", "--set", "checkpoints.every_seconds=2"]
+    cli.up("cartpole-ppo", *LEAN, *quick, "--set", "target_return=null", "--steps", "1e9", "--seed", 0)
+    leader = cli.process("worker-0")["pid"]
+    recover("worker-1", signal.SIGSTOP)
+    assert cli.process("worker-0")["pid"] == leader and cli.dir().saved_steps()[0] > 0
+    recover("worker-0", signal.SIGKILL)
+    listening = [c for p in cli.leftovers(0) if p.is_running() for c in p.net_connections() if c.status == "LISTEN"]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    cli.run("scale", "--workers", 1)
+    cli.until(lambda status: groups()[-1] == "1" and status["mean_return"] > 150)
+
+
+EXPERIMENT = """\ufeffmine:
+  env: procgen_env_wrapper
+  run: PPO
+  stop: {timesteps_total: 8e6}
+  checkpoint_freq: 100
+  config:
+    env_config: {env_name: Fruitbot, num_levels: 5, paint_vel_info: False, rand_seed: 1}
+    lambda: 0.9
+    lr: 5.0e-4
+    sgd_minibatch_size: 2048
+    train_batch_size: 16384
+    observation_filter: NoFilter
+    observation_filter: "NoFilter"
+    explore: True,
+    grad_clip: null
+    model: {custom_model: impala_cnn_tf, custom_options: {}}
+    num_workers: 600
+    num_envs_per_worker: 1
+    num_gpus: 0.3
+""".replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize("workers", [[], ["--workers", 8]])
+def test_a_starter_kit_experiment_is_fitted_to_the_machine_with_its_batch(cli, workers):
+    done = cli.run("up", cli.write("kit.yaml", EXPERIMENT), *workers, "-n", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    settings = json.loads(done.stdout)["settings"]
+    env, agent = settings["env"], settings["agent"]
+    assert settings["workers"] * env["batch"] * agent["rollout"] == 16384 and agent["ppo"]["minibatches"] == 8
+    assert (env["procgen"]["num_levels"], agent["gae_lambda"], agent["impala"]) == (5, 0.9, [16, 32, 32])
+    assert (
+        "ignores: checkpoint_freq, env_config.rand_seed, observation_filter, explore, model.custom_opt" in done.stderr
+    )
+    assert "asks for 600 worker(s) and 0.3 GPU(s)" in done.stderr and settings["gpus"] is None
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("run: PPO", "run: APEX", "kit.yaml:3: run: rlaunch has no 'APEX'"),
+        ("Fruitbot", "frutbot", "kit.yaml:7: .*Did you mean 'fruitbot'"),
+        ("5.0e-4", "fast", "kit.yaml:9: config.lr: expected a number"),
+        ("lambda: 0.9", "lr: 1", "kit.yaml:9: .*already has another value"),
+    ],
+)
+def test_a_wrong_experiment_is_refused_with_its_line(tmp_path, right, wrong, message):
+    (tmp_path / "kit.yaml").write_text(EXPERIMENT.replace(right, wrong))
+    with pytest.raises(UserError, match=message):
+        load.load_profile(tmp_path / "kit.yaml")
+
+
+def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
+    small = [
+        "env.batch=4",
+        "env.max_steps=25",
+        "agent.normalise=false",
+        "holdout.episodes=2",
+        "checkpoints.every_seconds=1",
+    ]
+    cli.up("fruitbot-augment", *LEAN, "-w", 1, *(f"--set={setting}" for setting in small))
+    cli.until(lambda status: "test_return" in status["metrics"])
+    cli.run("down")
+    result = cli.json("eval", "--start-levels", "0, 1000,40", "--episodes", 4, "--plot", "gap.png")
+    same, unseen, partly = result["intervals"]
+    assert same["returns"] == result["returns"] and (same["trained_on"], unseen["trained_on"]) == (True, False)
+    assert partly["trained_on"] and unseen["gap"] == result["mean_return"] - unseen["mean_return"]
+    assert unseen["normalised"] == pytest.approx((unseen["mean_return"] + 1.5) / 33.9)
+    assert (cli.folder / "gap.png").read_bytes().startswith(b"\x89PNG")
+    assert "000 is no level" in cli.refused("eval", "--start-levels", "10,000")
+    assert "test return" in cli.run("compare").stdout
+
+
+def test_the_speed_covers_playing_and_learning_however_long_an_update_takes():
+    pace, step = Throughput(), 0
+    # Each round plays 4,000 steps in 4 s, and then learns for 96 s.
+    for now in range(400):
+        if now % 100 < 4:
+            step += 1000
+            pace.note_steps(now, step, updates=now // 100)
+        if now >= 100:
+            assert pace.steps_per_second(now, step) == 40
+    assert pace.steps_per_second(1200, step) == 7, "in a stall: the 7,000 steps since 200 s"
