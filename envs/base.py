@@ -1,25 +1,51 @@
 """The batched environment that agents are trained on, built from single games."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rlaunch.envs.actions import ActionKind, ActionSpace
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Spaces:
-    """Observations are `[height, width, channels]` of uint8, or `[features]` of float32."""
+    """What an agent sees and does.
+
+    Observations are `[height, width, channels]` of uint8, or `[features]` of float32. Actions depend on `action_kind`:
+
+    | kind           | `actions` counts | one action                                                        |
+    | discrete       | the choices      | an integer below `actions`                                        |
+    | box            | the dimensions   | `[actions]` floats; -1 and 1 are the bounds, and more is clipped  |
+    | multi_discrete | `sum(choices)`   | `[len(choices)]` integers, each below its number in `choices`     |
+    | multi_binary   | the switches     | `[actions]` of 0 or 1                                             |
+    """
 
     shape: tuple[int, ...]
     actions: int
+    action_kind: ActionKind = "discrete"
+    choices: tuple[int, ...] = ()
 
     @property
     def is_image(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """Of one action."""
+        return () if self.action_kind == "discrete" else (len(self.choices) or self.actions,)
+
+    def random_actions(self, random: np.random.Generator, count: int) -> Array:
+        """`[count, *action_shape]`, uniformly."""
+        shape = (count, *self.action_shape)
+        if self.action_kind == "box":
+            return random.uniform(-1, 1, shape).astype(np.float32)
+        return random.integers(2 if self.action_kind == "multi_binary" else self.choices or self.actions, size=shape)
 
 
 class Episode(NamedTuple):
@@ -29,9 +55,7 @@ class Episode(NamedTuple):
     facts: dict[str, float] = {}  # what else the game measures, such as a distance
 
 
-class Step(NamedTuple):
-    """Where an episode ended, `observations` already holds the first one of the next."""
-
+class _Outcome(NamedTuple):
     observations: Array
     rewards: Array
     terminated: Array
@@ -39,15 +63,23 @@ class Step(NamedTuple):
     episodes: list[Episode]
 
 
+class Step(_Outcome):
+    """Where an episode ended, `observations` already holds the first one of the next."""
+
+    # By slot, the last observation of each episode that was truncated. It is no field, so a step unpacks into five.
+    final_observations: Mapping[int, Array] = MappingProxyType({})
+
+
 class Game:
     """One environment. Its frames are `[height, width, channels]` or `[features]`."""
 
     actions: int
+    action_space: ActionSpace | None = None  # for actions other than 0 to `actions` - 1
 
     def reset(self) -> Array:
         raise NotImplementedError
 
-    def step(self, action: int) -> tuple[Array, float, bool, bool]:
+    def step(self, action: Any) -> tuple[Array, float, bool, bool]:
         """The frame, the reward, whether the game is over, and whether it was cut short."""
         raise NotImplementedError
 
@@ -85,20 +117,24 @@ class Env:
         self.frames = frames if first[0].ndim == 3 else 1
         self._stack = np.stack([np.tile(frame, self.frames) for frame in first])
         self.observations = augment(self._stack) if augment else self._stack
-        self.spaces = Spaces(self.observations.shape[1:], games[0].actions)
+        self.action_space = own = games[0].action_space or ActionSpace.discrete(games[0].actions)
+        choices = own.choices if own.kind == "multi_discrete" else ()
+        self.spaces = Spaces(self.observations.shape[1:], own.outputs, own.kind, choices)
         self._scores = [0.0] * len(games)
         self._lengths = [0] * len(games)
 
-    def step(self, actions: Sequence[int]) -> Step:
+    def step(self, actions: Sequence[Any] | Array) -> Step:
+        """`actions` are `[batch, *spaces.action_shape]`."""
         count, stack = len(self.games), self._stack
         rewards = np.empty(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        episodes = []
+        episodes, finals = [], {}
         # One channel at a time: numpy is slow when its innermost loop is a few bytes long.
         for channel in range(stack.shape[-1] - self._width):
             stack[..., channel] = stack[..., channel + self._width]
-        for slot, (game, action) in enumerate(zip(self.games, actions, strict=True)):
+        for slot, (game, action) in enumerate(zip(self.games, self.action_space.native(actions), strict=True)):
             frame, reward, over, cut_short = game.step(action)
+            stack[slot, ..., -self._width :] = frame
             rewards[slot] = reward
             self._scores[slot] += reward
             self._lengths[slot] += 1
@@ -106,11 +142,15 @@ class Env:
                 terminated[slot], truncated[slot] = over, not over
                 episodes.append(Episode(slot, self._scores[slot], self._lengths[slot], game.facts()))
                 self._scores[slot], self._lengths[slot] = 0.0, 0
+                if not over:
+                    final = stack[slot, None].copy()
+                    finals[slot] = (self._augment(final) if self._augment else final)[0]
                 stack[slot] = np.tile(game.reset(), self.frames)
-            else:
-                stack[slot, ..., -self._width :] = frame
         self.observations = self._augment(stack) if self._augment else stack
-        return Step(self.observations, rewards, terminated, truncated, episodes)
+        step = Step(self.observations, rewards, terminated, truncated, episodes)
+        if finals:
+            step.final_observations = finals
+        return step
 
     def close(self) -> None:
         for game in self.games:

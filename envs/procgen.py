@@ -60,7 +60,7 @@ class ProcgenEnv(Env):
         self._slots = [_Slot(self._pool, index) for index in range(len(seeds))]
         super().__init__(self._slots, settings.frames, settings.max_steps, augment)
 
-    def step(self, actions: Sequence[int]) -> Step:
+    def step(self, actions: Sequence[Any] | Array) -> Step:
         frames, rewards, terminated, truncated, info = self._pool.step(np.array(actions, np.int32))
         outcomes = zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
         for index, frame, outcome in zip(info["env_id"].tolist(), frames, outcomes, strict=True):

@@ -102,9 +102,7 @@ def test_a_users_own_image_environment(tmp_path, monkeypatch):
         assert step.observations.shape == (1, 42, 42, 2) and (step.observations == 9).all() and step.rewards == [6]
 
 
-@pytest.mark.parametrize(
-    ("env_id", "message"), [("PongDeterminstic-v4", "PongDeterministic-v4"), ("Pendulum-v1", "Discrete actions")]
-)
+@pytest.mark.parametrize(("env_id", "message"), [("PongDeterminstic-v4", "PongDeterministic-v4")])
 def test_an_unusable_id_is_explained(env_id, message):
     with pytest.raises(UserError, match=message):
         make_env(EnvSettings(env_id), [0])
