@@ -1,0 +1,166 @@
+"""What the launcher knows of each algorithm. No torch here: the command line reads these records.
+
+To add an algorithm, write its agent and give it a line in `ALGORITHMS`. It needs a subclass of `Algorithm` only if
+it has checks or a memory estimate of its own.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from rlaunch.envs.settings import EnvSettings
+
+if TYPE_CHECKING:
+    from rlaunch.algos.settings import AgentSettings
+
+MIN_GOAL_SPREAD = 0.005
+
+
+class ReplayLimits(Protocol):
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def warm_up(self) -> int: ...
+
+
+class Training(Protocol):
+    """The parts of a profile that a record reads."""
+
+    @property
+    def agent(self) -> "AgentSettings": ...
+    @property
+    def training_env(self) -> EnvSettings: ...
+    @property
+    def replay(self) -> ReplayLimits: ...
+    @property
+    def patience_steps(self) -> int: ...
+
+
+class Problem(NamedTuple):
+    """A setting that the algorithm cannot train with."""
+
+    key: str
+    message: str
+
+
+class Finding(NamedTuple):
+    """A line of `doctor`'s report. One with a `fix` is a warning."""
+
+    name: str
+    detail: str
+    fix: str | None = None
+
+
+# The recent value of a scalar that the agent logs, if it logs it.
+Recent = Callable[[str], float | None]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    agent: str  # its class, as `module:name`
+    loop: str = "asynchronous"  # a key of `rlaunch.launch.loops.LOOPS`
+    is_base: bool = False  # a class to subclass, which `agent.name` cannot name
+
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        if profile.training_env.augment == "random":
+            yield Problem("env.augment", "'random' is part of PPO's network. Use `agent.name: ppo`, or another one.")
+
+    def replay_bytes_per_step(self, profile: Training, frame_bytes: int) -> int:
+        """0 for an algorithm that does not use the profile's `replay` section."""
+        return 0
+
+    def resume_notices(self, profile: Training) -> list[str]:
+        """What a checkpoint leaves out."""
+        return []
+
+    def largest_return(self, profile: Training) -> float | None:
+        """The bound on what the critic has to predict, if there is one."""
+        agent = profile.agent
+        return agent.reward_scale / (1 - agent.gamma) if agent.clip_rewards and agent.gamma < 1 else None
+
+    def findings(self, profile: Training, step: int, recent: Recent) -> Iterator[Finding]:
+        return iter(())
+
+
+class _Feudal(Algorithm):
+    def findings(self, profile: Training, step: int, recent: Recent) -> Iterator[Finding]:
+        if (spread := recent("goal_spread")) is None:
+            return
+        detail = f"their spread is {spread:.4f}, where 0 is one fixed goal and 1 is every direction"
+        if spread < MIN_GOAL_SPREAD and step >= profile.patience_steps / 10:
+            fix = "rlaunch up PROFILE --set agent.feudal.manager_weight=1 --set agent.feudal.goal_size=64"
+            yield Finding("goals", f"constant, which leaves a plain A3C: {detail}", fix)
+        else:
+            yield Finding("goals", detail)
+
+
+class _Synchronous(Algorithm):
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        yield from super().problems(profile)
+        yield from _minibatch_problems(profile.agent)
+
+
+class _Ppo(Algorithm):
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        return _minibatch_problems(profile.agent)
+
+    def largest_return(self, profile: Training) -> float | None:
+        return None if profile.agent.ppo.scale_rewards else super().largest_return(profile)
+
+
+def _minibatch_problems(agent: "AgentSettings") -> Iterator[Problem]:
+    if agent.rollout < agent.ppo.minibatches:
+        yield Problem("agent", f"rollout must be at least ppo.minibatches, which is {agent.ppo.minibatches}. Raise it.")
+
+
+class _R2d2(Algorithm):
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        yield from super().problems(profile)
+        agent, batch = profile.agent, profile.training_env.batch
+        if agent.r2d2.evaluation_envs >= batch:
+            yield Problem("agent.r2d2.evaluation_envs", f"leaves none to explore. Keep it below {batch}.")
+        if agent.rollout < 2:
+            yield Problem("agent.rollout", "R2D2 needs at least 2 steps.")
+        # Sequences that are still being played must not be overwritten before they are whole.
+        least = profile.replay.warm_up + 4 * batch * (agent.rollout + agent.r2d2.burn_in)
+        if profile.replay.capacity < least:
+            yield Problem("replay.capacity", f"is too small for replay.warm_up and env.batch. Raise it to {least:,}.")
+
+    def replay_bytes_per_step(self, profile: Training, frame_bytes: int) -> int:
+        """A frame and its link, and a step's share of its sequences and of their recurrent states."""
+        agent = profile.agent
+        sequence = 22 * (agent.r2d2.burn_in + agent.rollout + 1) + 8 * agent.memory + 100
+        return frame_bytes + 8 + sequence // agent.rollout
+
+    def resume_notices(self, profile: Training) -> list[str]:
+        return [f"The replay buffer is not saved: learning goes on after {profile.replay.warm_up:,} new steps."]
+
+
+ALGORITHMS: dict[str, Algorithm] = {
+    "a3c": Algorithm("rlaunch.algos.a3c:A3C"),
+    "feudal": _Feudal("rlaunch.algos.feudal:FeUdal"),
+    "ppo": _Ppo("rlaunch.algos.ppo:PPO", "synchronous"),
+    "r2d2": _R2d2("rlaunch.algos.r2d2:R2D2", "central"),
+    "vtrace": Algorithm("rlaunch.algos.vtrace:VTrace", "central"),
+    "random": Algorithm("rlaunch.algos.agent:RandomAgent"),
+    "asynchronous": Algorithm("rlaunch.algos.agent:Agent", is_base=True),
+    "synchronous": _Synchronous("rlaunch.algos.agent:SynchronousAgent", "synchronous", is_base=True),
+}
+# What a user's class trains as until it has been asked, and in runs that were stored without the answer.
+DEFAULT = "asynchronous"
+
+
+def algorithm_of(settings: "AgentSettings") -> Algorithm:
+    return ALGORITHMS.get(settings.name) or ALGORITHMS[settings.trains_as or DEFAULT]
+
+
+def is_unsettled(settings: "AgentSettings") -> bool:
+    """Whether the agent is a user's class whose parent is not known yet."""
+    return settings.name not in ALGORITHMS and settings.trains_as is None
+
+
+def nearest_parent(agent_class: type) -> str | None:
+    """The key of the first class in `ALGORITHMS` that this one inherits from."""
+    keys = {algorithm.agent: key for key, algorithm in ALGORITHMS.items()}
+    references = (f"{parent.__module__}:{parent.__qualname__}" for parent in agent_class.__mro__)
+    return next((keys[reference] for reference in references if reference in keys), None)
