@@ -5,19 +5,12 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
+from rlaunch.algos.algorithms import ALGORITHMS, algorithm_of
 from rlaunch.common.errors import suggest
 from rlaunch.common.fields import Fraction, Positive, Section, Size, Weight
 
-BUILT_IN_AGENTS = {
-    "a3c": "rlaunch.algos.a3c:A3C",
-    "feudal": "rlaunch.algos.feudal:FeUdal",
-    "ppo": "rlaunch.algos.ppo:PPO",
-    "r2d2": "rlaunch.algos.r2d2:R2D2",
-    "vtrace": "rlaunch.algos.vtrace:VTrace",
-    "random": "rlaunch.algos.agent:RandomAgent",
-}
-Loop = Literal["asynchronous", "synchronous", "central"]
-_LOOPS: dict[str, Loop] = {"ppo": "synchronous", "r2d2": "central", "vtrace": "central"}
+BUILT_IN_AGENTS = {name: algorithm.agent for name, algorithm in ALGORITHMS.items() if not algorithm.is_base}
+Loop = str
 Momentum = Annotated[float, Meta(ge=0, lt=1)]
 
 
@@ -115,10 +108,11 @@ class AgentSettings(Section, frozen=True):
     r2d2: R2d2Settings = R2d2Settings()
     vtrace: VTraceSettings = VTraceSettings()
     options: dict[str, Any] = {}
+    trains_as: str | None = None  # a user's class: its nearest parent in `ALGORITHMS`, which `up` finds out
 
     @property
     def loop(self) -> Loop:
-        return _LOOPS.get(self.name, "asynchronous")
+        return algorithm_of(self).loop
 
     def __post_init__(self) -> None:
         if self.name.strip().lower() in BUILT_IN_AGENTS:
@@ -128,8 +122,8 @@ class AgentSettings(Section, frozen=True):
                 f"name '{self.name}' is neither a built-in agent nor `module:name`. "
                 + suggest(self.name, BUILT_IN_AGENTS)
             )
-        if self.name == "ppo" and self.rollout < self.ppo.minibatches:
-            raise ValueError(f"rollout must be at least ppo.minibatches, which is {self.ppo.minibatches}. Raise it.")
+        if self.trains_as is not None and self.trains_as not in ALGORITHMS:
+            raise ValueError(f"trains_as '{self.trains_as}' is no algorithm. {suggest(self.trains_as, ALGORITHMS)}")
 
 
 class OptimizerSettings(Section, frozen=True):
