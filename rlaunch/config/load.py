@@ -43,6 +43,7 @@ def parse_assignment(assignment: str, flag: str = "--set") -> Override:
         raise UserError(f"{flag} takes KEY=VALUE, such as optimizer.learning_rate=3e-4. Got '{key[:80]}'.")
     node: Node = document.text_node(text, flag)
     takes_text = fold(key.split(".")[0]) == "vars" or "environ" in key.casefold().split(".")
+    takes_text |= fold(key).startswith("notify.on_") and text != "null"  # a shell command may begin with [ or {
     if not takes_text and (text[:1] in ("[", "{", '"', "'") or text in ("null", "~")):
         node = document.parse(f"value: {text}".encode(errors="replace"), flag).value[0][1]  # type: ignore[union-attr]
     elif not takes_text:

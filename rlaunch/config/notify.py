@@ -1,10 +1,13 @@
 """The `notify` section of a profile. It is stored privately, since a command may hold a webhook's address."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from rlaunch.common.fields import Section
+from rlaunch.runs.files import Record
+from rlaunch.runs.rundir import RunDir
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -15,3 +18,25 @@ class NotifySettings(Section, frozen=True):
     timeout: Annotated[float, Meta(gt=0, le=86_400)] = 60.0
     tracker: Literal["wandb", "mlflow"] | None = None
     project: _Text = "rlaunch"
+
+
+def notify_record(run: RunDir) -> Record[dict[str, Any]]:
+    return Record(run.path / ".notify" / "settings.json", dict[str, Any], private=True, durable=True)
+
+
+def store_notify(run: RunDir, settings: NotifySettings) -> None:
+    record = notify_record(run)
+    if settings == NotifySettings():
+        record.remove()
+    else:
+        record.path.parent.mkdir(mode=0o700, exist_ok=True)
+        record.write(to_builtins(settings))
+
+
+def hide_hooks(command: list[str], hidden: str) -> list[str]:
+    """A command line without the values of `--on-end` and of `--set notify...`."""
+    holds_hook = re.compile(r"(?is)\A(--on-end=|(?:--set=|--grid=)?\s*notify\b[^=]*=).*")
+    return [
+        hidden if before == "--on-end" else holds_hook.sub(lambda match: match[1] + hidden, word)
+        for before, word in zip(["", *command], command, strict=False)
+    ]
