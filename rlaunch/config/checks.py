@@ -4,6 +4,7 @@ import graphlib
 import re
 import shlex
 
+from rlaunch.algos.algorithms import algorithm_of, is_unsettled
 from rlaunch.common.errors import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
@@ -49,25 +50,16 @@ def check_profile(profile: Profile, binder: Binder) -> None:
 
 
 def _check_training(profile: Profile, binder: Binder) -> None:
-    env, agent, replay = profile.training_env, profile.agent, profile.replay
-    if env.augment == "random" and agent.name != "ppo":
-        binder.refuse(("env", "augment"), "'random' is part of PPO's network. Use `agent.name: ppo`, or another one.")
+    env = profile.training_env
     if env.augment == "recenter" and procgen_game(env.id) != "fruitbot":
         binder.refuse(("env", "augment"), f"'recenter' finds fruitbot's robot, and {env.id} has none. Choose another.")
     levels, holdout = env.procgen, profile.holdout
     if holdout.episodes and levels.overlaps(holdout.start_level, holdout.num_levels):
         first_free = levels.start_level + levels.num_levels
         binder.refuse(("holdout", "start_level"), f"these levels are trained on. Start at {first_free} or later.")
-    if agent.name != "r2d2":
-        return
-    if agent.r2d2.evaluation_envs >= env.batch:
-        binder.refuse(("agent", "r2d2", "evaluation_envs"), f"leaves none to explore. Keep it below {env.batch}.")
-    if agent.rollout < 2:
-        binder.refuse(("agent", "rollout"), "R2D2 needs at least 2 steps.")
-    # Sequences that are still being played must not be overwritten before they are whole.
-    least = replay.warm_up + 4 * env.batch * (agent.rollout + agent.r2d2.burn_in)
-    if replay.capacity < least:
-        binder.refuse(("replay", "capacity"), f"is too small for replay.warm_up and env.batch. Raise it to {least:,}.")
+    if not is_unsettled(profile.agent):  # `up` checks again once it knows the class's parent
+        for key, message in algorithm_of(profile.agent).problems(profile):
+            binder.refuse(tuple(key.split(".")), message)
 
 
 def _check_slurm_options(profile: Profile, binder: Binder) -> None:

@@ -3,16 +3,11 @@
 import psutil
 
 from rlaunch.config.schema import Profile
-from rlaunch.envs.families import frame_bytes, identify
+from rlaunch.launch.agent_programs import TORCH_BYTES
+from rlaunch.launch.plan import workload_of
 from rlaunch.machine.cores import cgroup_limits
 
 MIB, GIB = 2**20, 2**30
-# Private memory, a little above what benchmarks/scaling.py measures for the shipped profiles.
-SCRIPT_BYTES = 30 * MIB
-TORCH_BYTES = 220 * MIB
-PROCGEN_BYTES = 480 * MIB
-GAME_BYTES = {"doom": 14 * MIB, "mario": 4 * MIB}
-OTHER_GAME_BYTES = 2 * MIB
 
 
 def available_bytes() -> int:
@@ -21,24 +16,11 @@ def available_bytes() -> int:
 
 def bytes_per_process(profile: Profile) -> int:
     """Of a worker or an actor, or of any of the user's own."""
-    if not profile.built_in:
-        return SCRIPT_BYTES
-    env, agent, title = profile.training_env, profile.agent, identify(profile.training_env.id)
-    family = title.family if title else ""
-    games = SCRIPT_BYTES + env.batch * GAME_BYTES.get(family, OTHER_GAME_BYTES) + PROCGEN_BYTES * (family == "procgen")
-    if agent.loop == "central":
-        return games
-    rollout = env.batch * (agent.rollout + 1) * frame_bytes(env) * env.frames
-    return games + TORCH_BYTES + rollout * (2 if agent.loop == "synchronous" else 32)
+    return workload_of(profile).bytes_per_process()
 
 
 def replay_bytes_per_step(profile: Profile) -> int:
-    """A frame and its link, and a step's share of its sequences and of their recurrent states."""
-    agent = profile.agent
-    if not profile.built_in or agent.name != "r2d2":
-        return 0
-    sequence = 22 * (agent.r2d2.burn_in + agent.rollout + 1) + 8 * agent.memory + 100
-    return frame_bytes(profile.training_env) + 8 + sequence // agent.rollout
+    return workload_of(profile).replay_bytes_per_step()
 
 
 def replay_shortage(profile: Profile) -> tuple[str, int] | None:
