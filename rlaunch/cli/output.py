@@ -1,11 +1,15 @@
-"""Printing. Markup is off everywhere, so that users' text stays text."""
+"""Printing. Users' text stays text: markup is off, and control characters never reach the terminal."""
 
 import json
+import math
 import sys
+from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 import msgspec
+
+from rlaunch.common.printable import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -14,16 +18,41 @@ if TYPE_CHECKING:
 STATE_STYLES = {
     "running": "green", "finished": "blue", "failed": "bold red", "stalled": "bold yellow",
     "debugging": "bold magenta", "restarting": "yellow", "stopped": "dim",
+    "starting": "cyan", "queued": "cyan", "elsewhere": "green", "unreachable": "yellow", "damaged": "bold red",
     "ok": "green", "warn": "yellow", "fail": "bold red",
 }  # fmt: skip
 
 
+class _PrintableStream:
+    """A standard stream that drops control characters. The console writes past it, and does the same itself."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        self.unfiltered.write(printable(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.unfiltered.writelines(map(printable, lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+def guard_streams() -> None:
+    """From here on, `print` is safe for any text."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = (cast(TextIO, _PrintableStream(stream)) for stream in (sys.stdout, sys.stderr))
+
+
 @cache
 def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
+    from rlaunch.cli.views.console import PrintableConsole
 
-    is_piped = not (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=1000 if is_piped else None)
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
+    return PrintableConsole(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
 def table(*headers: str, numeric: tuple[str, ...] = ()) -> "Table":
@@ -35,8 +64,17 @@ def table(*headers: str, numeric: tuple[str, ...] = ()) -> "Table":
     return result
 
 
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(msgspec.to_builtins(value), indent=2))
+    """JSON has no NaN or infinity, so they become null."""
+    print(json.dumps(_finite(msgspec.to_builtins(value)), indent=2, allow_nan=False))
 
 
 def note(message: str) -> None:
@@ -51,11 +89,11 @@ def fail(message: str, status: int) -> NoReturn:
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
+    if seconds is None or not math.isfinite(seconds):
         return "-"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
 
 
 def number(value: float | None, digits: int = 2) -> str:
-    return "-" if value is None else f"{value:,.{digits}f}"
+    return "-" if value is None else "NaN" if math.isnan(value) else f"{value:,.{digits}f}"

@@ -1,12 +1,12 @@
 """Bounded logs, and reading them while they grow."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
+from rlaunch.runs.transcript import Transcript
+
 MAX_LOG_BYTES = 10 * 1024 * 1024
-_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def older_part(path: Path) -> Path:
@@ -14,9 +14,21 @@ def older_part(path: Path) -> Path:
 
 
 def plain(output: bytes) -> str:
-    """Terminal output as text, with colours and other control codes taken out."""
-    lines = output.decode(errors="replace").split("\n")
-    return _CONTROL.sub("", "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines))
+    """Terminal output as text: progress bars as they were last drawn, and no colours or other control codes."""
+    transcript = Transcript()
+    transcript.feed(output)
+    return "\n".join(transcript.take_all())
+
+
+def tail(path: Path, size: int = 16 * 1024) -> list[str]:
+    """A log's last lines, in a time that does not grow with it."""
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(os.fstat(file.fileno()).st_size - size, 0))
+            lines = plain(file.read(size)).splitlines()
+    except OSError:
+        return []
+    return lines[1:] if start and len(lines) > 1 else lines
 
 
 def last_error(output: bytes) -> str:

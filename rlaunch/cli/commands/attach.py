@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.common.errors import RunError
 from rlaunch.runs.status import is_live, read_status
 
@@ -18,9 +18,10 @@ def attach(run: options.Run = None, process: options.ProcessName = None) -> None
       rlaunch attach pong-feudal worker-3
     """
     from rlaunch.cli.views import foreground
-    from rlaunch.cli.views.following import Follower, choose_run_and_process
+    from rlaunch.cli.views.following import Follower
 
-    chosen, process = choose_run_and_process(run, process)
+    found, process = subject.find_with_process(run, process)
+    chosen = found.runs()[0]
     tmux = chosen.tmux.read()
     if tmux and tmux.server.is_alive() and sys.stdin.isatty() and sys.stdout.isatty():
         from rlaunch.launch.executors.tmux import prepare_attach
@@ -31,8 +32,6 @@ def attach(run: options.Run = None, process: options.ProcessName = None) -> None
             raise RunError("tmux could not open the session here. `rlaunch logs -f` shows the output.")
     else:
         if is_live(chosen):
-            output.note("There is no tmux session or no terminal, so these are the logs. Ctrl-C leaves the run going.")
-        follower = Follower(chosen, process, sys.stdout)
-        follower.show(last_lines=20)
-        follower.follow(interactive=True)
+            output.note("There is no tmux session or no terminal, so these are the logs. q leaves the run going.")
+        Follower(found, process, sys.stdout).follow(last_lines=20, interactive=True)
     foreground.finish(read_status(chosen), False)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.runs import home
 
 
@@ -23,10 +23,10 @@ def profile(
       rlaunch profile pong-a3c worker-0 --seconds 20
       rlaunch profile pong-r2d2 learner --torch
     """
-    from rlaunch.cli.views.following import check_process
     from rlaunch.doctor.flame import record_flame_graph, record_torch_trace
 
     chosen, record = home.find_run(run), record_torch_trace if torch else record_flame_graph
+    subject.check_process(subject.Subject.of(chosen), process)
     with output.console(stderr=True).status(f"Sampling for {seconds} s"):
-        written = record(chosen, check_process(chosen, process), seconds, options.absolute(path))
+        written = record(chosen, process, seconds, options.absolute(path))
     print(written)
