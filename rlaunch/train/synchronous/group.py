@@ -1,8 +1,8 @@
 """The synchronous workers as a torch.distributed group that forms again after any of them is lost.
 
-Each worker has a seat, a file with a random word that it renews when it starts or loses the group. The words
-together name the group, so all agree on the next one without a leader. They meet in the run's private folder,
-which needs no port and no file lock.
+Each worker has a seat: a file with one random word for the life of its process, and another that it renews whenever
+it loses the group. The seats together name the group, so all agree on the next one without a leader. The workers
+meet in the run's private folder, which needs no port and no file lock.
 """
 
 import hashlib
@@ -12,7 +12,6 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -25,18 +24,23 @@ from rlaunch.common.errors import RunError
 from rlaunch.machine.network import interface_towards
 from rlaunch.runs.files import replacing
 from rlaunch.runs.rundir import RunDir
+from rlaunch.train.synchronous import nccl
 
 CONNECT_SECONDS = 20
 # A peer on a lost node closes no connection. Its successor's seat is then the only sign.
 ABANDON_SECONDS = 30
+# torch raises the same exception for a lost peer as for a fault that will never go away. A lost peer comes back as
+# a new process, so it is the same processes failing again and again that shows a fault.
+MAX_ERRORS_IN_A_ROW = 4
+HEALTHY_SECONDS = 60
 _AS_LONG_AS_IT_TAKES = timedelta(days=30)
 
 
 class GroupLost(Exception):
-    pass
+    """The group must form again."""
 
 
-class _Meeting(dist.Store):  # type: ignore[name-defined,misc]
+class _FolderStore(dist.Store):  # type: ignore[name-defined,misc]
     def __init__(self, folder: Path, pause: Callable[[], None]) -> None:
         super().__init__()
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,23 +66,39 @@ class _Meeting(dist.Store):  # type: ignore[name-defined,misc]
         return self._path(key).read_bytes()
 
 
-class Group:
-    """`tick` is called while waiting. Every method that talks to the others may raise `GroupLost`."""
+def _size_and_name(seats: list[str]) -> tuple[int, str]:
+    return len(seats), hashlib.sha256(" ".join(seats).encode()).hexdigest()[:16]
 
-    def __init__(self, run: RunDir, rank: int, host: str, tick: Callable[[], object]) -> None:
+
+class Group:
+    """Every method that talks to the others may raise `GroupLost`.
+
+    `tick` is called while waiting, and `save` before a worker that cannot leave an operation ends its process.
+    """
+
+    def __init__(
+        self, run: RunDir, rank: int, host: str, tick: Callable[[], object], save: Callable[[], object] = lambda: None
+    ) -> None:
         self._run, self.rank, self._tick, self._token = run, rank, tick, run.token.require().encode()
+        self._save, self._life = save, secrets.token_hex(8)
         # Left alone, Gloo listens wherever the host's name leads.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards(host))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
         self.size, self._name = 0, ""
-        self._meeting: _Meeting | None = None
+        self._store: _FolderStore | None = None
         self._gloo: Any = None
         self._nccl: Any = None
+        self._lives: list[str] = []  # of the group that is being formed or used
+        self._failing_lives: list[str] = []
+        self._errors: list[str] = []
+        self._formed_at = float("inf")
+
+    def _seats(self) -> list[str]:
+        size = sum(member.name.startswith("worker-") for member in self._run.manifest().members)
+        return [self._run.seat(rank).read() or "" for rank in range(size)]
 
     def _wanted(self) -> tuple[int, str]:
-        size = sum(member.name.startswith("worker-") for member in self._run.manifest().members)
-        words = " ".join(self._run.seat(rank).read() or "" for rank in range(size))
-        return size, hashlib.sha256(words.encode()).hexdigest()[:16]
+        return _size_and_name(self._seats())
 
     def is_outdated(self) -> bool:
         return self._wanted() != (self.size, self._name)
@@ -89,17 +109,42 @@ class Group:
         if self.is_outdated():
             raise GroupLost
 
+    def _lost(self, error: Exception) -> GroupLost:
+        message = str(error).strip().partition("\n")[0] or type(error).__name__
+        if self._lives != self._failing_lives or time.monotonic() - self._formed_at > HEALTHY_SECONDS:
+            self._failing_lives, self._errors = self._lives, []
+        if message not in self._errors:
+            print(f"The group was lost: {message}")
+        self._errors.append(message)
+        return GroupLost()
+
     def join(self, gpu: str | None = None) -> None:
         """`gpu` identifies this worker's GPU. NCCL carries the gradients if every worker has one to itself."""
         while True:
-            with suppress(GroupLost):
+            self._leave()
+            if len(self._errors) >= MAX_ERRORS_IN_A_ROW:
+                raise RunError(
+                    f"The workers failed {len(self._errors)} times in a row to work as a group: {self._errors[-1]}\n"
+                    f"They connect through the interface '{os.environ['GLOO_SOCKET_IFNAME']}'. "
+                    "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to choose another, or use --workers 1."
+                )
+            try:
                 return self._form(gpu)
+            except GroupLost:
+                continue
+
+    def _leave(self) -> None:
+        """Closing the old connections tells the others."""
+        if self._nccl:
+            self._nccl.abort()
+        self._gloo = self._nccl = None
+        self._formed_at = float("inf")
 
     def _form(self, gpu: str | None) -> None:
-        self._gloo = self._nccl = None  # closes the old connections, which tells the others
         if not self._name or not self.is_outdated():
-            self._run.seat(self.rank).write(secrets.token_hex(8))
-        self.size, self._name = self._wanted()
+            self._run.seat(self.rank).write(f"{self._life}-{secrets.token_hex(8)}")
+        seats = self._seats()
+        (self.size, self._name), self._lives = _size_and_name(seats), [seat.partition("-")[0] for seat in seats]
         while self.rank >= self.size:  # scaled away, and about to be stopped
             self._pause()
         if self.size == 1:
@@ -107,23 +152,50 @@ class Group:
         try:
             self._connect(gpu)
         except (RuntimeError, FileNotFoundError) as error:
-            raise GroupLost from error
+            raise self._lost(error) from error
+        self._formed_at = time.monotonic()
 
     def _connect(self, gpu: str | None) -> None:
-        self._meeting = meeting = _Meeting(self._run.meetings / self._name, self._pause)
-        meeting.set(f"here-{self.rank}", b"")
-        meeting.wait([f"here-{rank}" for rank in range(self.size)])
-        self._gloo = dist.ProcessGroupGloo(meeting, self.rank, self.size, timedelta(seconds=CONNECT_SECONDS))
+        self._store = store = _FolderStore(self._run.meetings / self._name, self._pause)
+        store.set(f"here-{self.rank}", b"")
+        store.wait([f"here-{rank}" for rank in range(self.size)])
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=CONNECT_SECONDS))
         proofs = [hmac.digest(self._token, f"{self._name} {rank}".encode(), "sha256") for rank in range(self.size)]
         if not hmac.compare_digest(b"".join(self.gather(proofs[self.rank])), b"".join(proofs)):
-            raise GroupLost
+            raise RuntimeError("a member of the group does not know the run's token")
         if len(set(self.gather((gpu or "").encode())) - {b""}) == self.size and dist.is_nccl_available():
-            self._nccl = dist.ProcessGroupNCCL(meeting, self.rank, self.size, dist.ProcessGroupNCCL.Options())
+            self._try_nccl(store)
         for old in self._run.meetings.iterdir() if self.rank == 0 else ():
             if old.name not in (self._name, self._wanted()[1]):
                 shutil.rmtree(old, ignore_errors=True)
 
-    def _await(self, work: Any) -> None:
+    def _try_nccl(self, store: _FolderStore) -> None:
+        """It refuses some GPUs, such as two MIG slices of one card. Gloo then carries the gradients for everyone."""
+        complaint = b""
+        try:
+            self._nccl = nccl.connect(store, self.rank, self.size, _AS_LONG_AS_IT_TAKES)
+            self._allreduce(self._nccl, nccl.probe())
+        except (RuntimeError, ValueError) as error:
+            complaint = repr(error).encode()
+        if complaints := [text for text in self.gather(complaint) if text]:
+            print(f"NCCL does not work here, so Gloo carries the gradients, more slowly: {complaints[0].decode()}")
+            if self._nccl:
+                self._nccl.abort()
+            self._nccl = None
+
+    def _abandon(self, backend: Any) -> None:
+        """Leave an operation that a lost peer will never complete."""
+        if backend is self._nccl:
+            raise GroupLost  # `join` aborts it
+        # Gloo cannot abort, and an exception would wait for the pending operation.
+        print("The group has gone on without this worker, which starts again to rejoin it.", flush=True)
+        self._save()
+        os._exit(RunError.exit_status)
+
+    def _allreduce(self, backend: Any, tensor: Tensor) -> None:
+        options = dist.AllreduceOptions()
+        options.timeout = _AS_LONG_AS_IT_TAKES
+        work = backend.allreduce([tensor], options)
         began = next_look = time.monotonic()
         outdated_at = float("inf")
         while not work.is_completed():
@@ -133,8 +205,7 @@ class Group:
                 next_look, outdated_at = now, min(outdated_at, now) if self.is_outdated() else float("inf")
                 self._tick()
             if now > outdated_at + ABANDON_SECONDS:
-                print("The group has gone on without this worker, which starts again to rejoin it.", flush=True)
-                os._exit(RunError.exit_status)  # an exception would wait for the pending operation
+                self._abandon(backend)
         work.wait()
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -143,12 +214,10 @@ class Group:
             return tensor
         backend = self._nccl if tensor.is_cuda and self._nccl else self._gloo
         carried = tensor if backend is self._nccl else tensor.cpu()
-        options = dist.AllreduceOptions()
-        options.timeout = _AS_LONG_AS_IT_TAKES
         try:
-            self._await(backend.allreduce([carried], options))
+            self._allreduce(backend, carried)
         except RuntimeError as error:
-            raise GroupLost from error
+            raise self._lost(error) from error
         return tensor.copy_(carried)
 
     def copy_first(self, tensors: list[Tensor]) -> None:
