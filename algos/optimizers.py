@@ -4,6 +4,7 @@ Not torch.optim: importing it costs each process a second and a hundred megabyte
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -50,6 +51,15 @@ class Adam:
                 tensor.copy_(state[name])
 
 
+def _eigenvectors(matrix: Tensor) -> Tensor | None:
+    """The solver may not converge in float32 on a matrix of low rank, above all on CUDA, so it gets a second try."""
+    for precision, device in ((matrix.dtype, matrix.device), (torch.float64, torch.device("cpu"))):
+        with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+            if (vectors := torch.linalg.eigh(matrix.to(device, precision)).eigenvectors).isfinite().all():
+                return vectors
+    return None
+
+
 class _Matrix:
     """One weight matrix within the flat vector, with its gradient's covariance along each side."""
 
@@ -74,7 +84,8 @@ class _Matrix:
             # The ridge keeps the solver away from denormal numbers, on which it can fail to converge.
             scaled = covariance / covariance.diagonal().max().clamp(min=1e-30)
             scaled.diagonal().add_(1e-6)
-            self.bases[side].copy_(torch.linalg.eigh(scaled).eigenvectors)
+            if (basis := _eigenvectors(scaled)) is not None:  # the last basis still serves
+                self.bases[side].copy_(basis)
 
     def rotate(self, flat: Tensor, back: bool) -> None:
         result = target = self.view(flat)
