@@ -1,11 +1,13 @@
 """Checkpoints: atomic, versioned, and loaded without executing code."""
 
 import io
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from rlaunch.algos.agent import Agent
@@ -44,9 +46,28 @@ class Checkpoint(msgspec.Struct, kw_only=True):
         return msgspec.convert(self.profile, Profile)
 
 
+def portable(state: Any) -> Any:
+    """A copy with every tensor on the CPU, in types that `torch.load` reads on any machine without running code."""
+    if isinstance(state, torch.Tensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, np.generic):
+        return state.item()
+    if isinstance(state, dict):
+        return (Counter if isinstance(state, Counter) else dict)({key: portable(part) for key, part in state.items()})
+    if isinstance(state, list | tuple):
+        return (list if isinstance(state, list) else tuple)(map(portable, state))
+    if state is None or type(state) in (bool, int, float, str, bytes):
+        return state
+    raise UserError(
+        f"A checkpoint cannot hold a {type(state).__name__}, since loading it would run code. "
+        "Keep only tensors, numbers and text in a state_dict."
+    )
+
+
 def save(checkpoint: Checkpoint, *paths: Path) -> None:
     content = msgspec.structs.asdict(checkpoint)
     content |= {name: msgspec.to_builtins(content[name]) for name in ("spaces", "tally")}
+    content |= {name: portable(content[name]) for name in ("weights", "optimizer")}
     # Through memory, because torch reports a full disk as an obscure RuntimeError.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -73,6 +94,14 @@ def load(path: Path) -> Checkpoint:
 def load_latest(run: RunDir, tell: Callable[[str], object]) -> Checkpoint | None:
     step = newest_sound(run, tell)
     return None if step is None else load(run.checkpoint(step))
+
+
+def best_return_saved(run: RunDir) -> float | None:
+    """The score of `best.pt`, which may be newer than the checkpoint that training continues from."""
+    try:
+        return load(run.best_checkpoint).tally.best_return
+    except UserError:  # missing or damaged
+        return None
 
 
 def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:

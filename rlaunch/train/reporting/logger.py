@@ -21,13 +21,14 @@ from rlaunch.train.reporting.throughput import Throughput
 
 PROGRESS_SECONDS = 0.5
 MAX_ROW_SECONDS = 10.0
-LOG_LINE_SECONDS = 10.0
 
 
 class MetricsLogger:
     def __init__(self, run: RunDir, profile: Profile, agent: Agent, tally: Tally) -> None:
         self._run, self._profile, self._agent, self.tally = run, profile, agent, tally
         metrics.rewind(run, tally.step)
+        if (best := checkpoint.best_return_saved(run)) is not None:
+            tally.best_return = best
         self._events = EventFile(run.events)
         self._events.discard_after(tally.step)
         self._scalars: dict[str, list[float]] = defaultdict(list)
@@ -37,7 +38,7 @@ class MetricsLogger:
         self._facts: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=profile.return_window))
         self._throughput = Throughput()
         self._last_step_time: float | None = None
-        self._next_progress = self._next_row = self._next_line = 0.0
+        self._next_progress = self._next_row = 0.0
         self._row_step = self._saved_step = tally.step
         self._saved_at = time.monotonic()
 
@@ -65,14 +66,16 @@ class MetricsLogger:
         if steps:
             self._throughput.note_steps(now, tally.step, tally.updates)
         for _, score, length, facts in episodes:
-            if math.isfinite(score):
-                tally.episodes += 1
-                tally.recent_returns = [*tally.recent_returns, score][-window:]
-                tally.first_returns += [score] * (tally.episodes <= window)
-                self._returns.append(score)
-                self._lengths.append(length)
-                for name, value in facts.items():
-                    self._facts[name].append(value)
+            tally.episodes += 1
+            if not math.isfinite(score):
+                score = math.nan  # which makes the mean NaN for as long as it is in the window
+            elif tally.episodes <= window:
+                tally.first_returns.append(score)
+            tally.recent_returns = [*tally.recent_returns, score][-window:]
+            self._returns.append(score)
+            self._lengths.append(length)
+            for name, value in facts.items():
+                self._facts[name].append(value)
         for name, value in scalars.items():
             if math.isfinite(value):
                 self._scalars[name].append(value)
@@ -97,7 +100,7 @@ class MetricsLogger:
         # A row may come between two updates, and the latest losses still hold then.
         self._latest_scalars = self._latest_scalars | means | facts
         self._latest_scalars |= {"max_entropy": round(math.log(self._agent.spaces.actions), 4)}
-        if len(first := self.tally.first_returns) >= self._profile.return_window:
+        if (first := self.tally.first_returns) and self.tally.episodes >= self._profile.return_window:
             self._latest_scalars |= {"first_return": fmean(first), "first_return_deviation": pstdev(first)}
         for collected in (self._scalars, self._returns, self._lengths):
             collected.clear()
@@ -118,10 +121,6 @@ class MetricsLogger:
             metrics.append(self._run, [progress])
             self._events.add_scalars(step, {"global/steps_per_second": progress.steps_per_second})
             self._events.flush()
-        if now >= self._next_line and adds_row:
-            self._next_line = now + LOG_LINE_SECONDS
-            score = "none yet" if progress.mean_return is None else f"{progress.mean_return:.2f}"
-            print(f"step {step:,}  {progress.steps_per_second:,.0f} steps/s  mean return {score}")
 
     @property
     def has_unsaved_steps(self) -> bool:
@@ -134,15 +133,15 @@ class MetricsLogger:
     def save(self, optimizer: dict[str, Any]) -> None:
         run, tally, score = self._run, self.tally, self.mean_return
         paths = [run.checkpoint(tally.step)]
-        if self._window_is_full and score is not None and (tally.best_return is None or score > tally.best_return):
+        best = -math.inf if tally.best_return is None else tally.best_return
+        if self._window_is_full and score is not None and score > best:
             tally.best_return = score
             paths.insert(0, run.best_checkpoint)
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self._agent.state_dict().items()}
         saved = Checkpoint(
             profile=public_settings(self._profile),
             spaces=self._agent.spaces,
             tally=tally,
-            weights=weights,
+            weights=self._agent.state_dict(),
             optimizer=optimizer,
         )
         checkpoint.save(saved, *paths)
