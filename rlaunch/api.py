@@ -1,22 +1,50 @@
-"""The Python API for users' own agents. docs/extending.md describes it; these names are stable."""
+"""The Python API. docs/extending.md describes it; these names are stable.
 
-from rlaunch.algos.a3c import A3C
-from rlaunch.algos.agent import Agent, Rollout, State
-from rlaunch.algos.losses import advantages, critic_loss, policy_loss_and_entropy
-from rlaunch.algos.networks import Encoder, Memory
-from rlaunch.algos.settings import AgentSettings
-from rlaunch.envs.base import Spaces
+Each name is imported when it is first used, so that reading a run's results needs no torch.
+"""
 
-__all__ = [
-    "A3C",
-    "Agent",
-    "AgentSettings",
-    "Encoder",
-    "Memory",
-    "Rollout",
-    "Spaces",
-    "State",
-    "advantages",
-    "critic_loss",
-    "policy_loss_and_entropy",
-]
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rlaunch.algos.a3c import A3C as A3C
+    from rlaunch.algos.agent import Agent as Agent
+    from rlaunch.algos.agent import Rollout as Rollout
+    from rlaunch.algos.agent import State as State
+    from rlaunch.algos.feudal import FeUdal as FeUdal
+    from rlaunch.algos.losses import advantages as advantages
+    from rlaunch.algos.losses import critic_loss as critic_loss
+    from rlaunch.algos.losses import policy_loss_and_entropy as policy_loss_and_entropy
+    from rlaunch.algos.networks import Encoder as Encoder
+    from rlaunch.algos.networks import Memory as Memory
+    from rlaunch.algos.ppo import PPO as PPO
+    from rlaunch.algos.r2d2 import R2D2 as R2D2
+    from rlaunch.algos.settings import AgentSettings as AgentSettings
+    from rlaunch.algos.settings import OptimizerSettings as OptimizerSettings
+    from rlaunch.algos.vtrace import VTrace as VTrace
+    from rlaunch.envs.base import Spaces as Spaces
+
+_NAMES = {
+    "algos.a3c": ["A3C"],
+    "algos.agent": ["Agent", "Rollout", "State"],
+    "algos.feudal": ["FeUdal"],
+    "algos.losses": ["advantages", "critic_loss", "policy_loss_and_entropy"],
+    "algos.networks": ["Encoder", "Memory"],
+    "algos.ppo": ["PPO"],
+    "algos.r2d2": ["R2D2"],
+    "algos.settings": ["AgentSettings", "OptimizerSettings"],
+    "algos.vtrace": ["VTrace"],
+    "envs.base": ["Spaces"],
+}
+_MODULES = {name: f"rlaunch.{module}" for module, names in _NAMES.items() for name in names}
+
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of these
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__
