@@ -1,6 +1,7 @@
 """Pong's steps per CPU-second: rlaunch beside the bare emulator, classic A3C and two peers.
 
 The peers are installed from PyPI into venvs of their own. Keep the machine idle.
+With --against, this version is compared with another version of rlaunch instead.
 """
 
 import argparse
@@ -11,11 +12,13 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 from ale_py import roms
-from common import PEERS, Speed, measure_peer, measure_speed, private_home, rlaunch, up
+from common import PEERS, RLAUNCH, Speed, measure_peer, measure_speed, private_home, rlaunch, up
 
 from rlaunch.machine.cores import usable_core_count
+from rlaunch.runs.rundir import RunDir
 
 PACKAGES = {
     "sb3": ["stable-baselines3", f"ale-py=={version('ale-py')}", "opencv-python-headless"],
@@ -43,13 +46,43 @@ def peer_python(peer: str, venvs: Path) -> str:
     return str(python)
 
 
+def speed_of(executable: str, profile: str, seconds: float) -> float:
+    """Steps per CPU-second. Each version starts and stops its own run."""
+    with private_home() as home:
+        try:
+            command = [executable, "up", profile, "--seed=0", "--name=run", "--mode=nohup"]
+            subprocess.run(command, cwd=home, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            return measure_speed(RunDir(home / "runs/run"), seconds).per_cpu_second
+        finally:
+            subprocess.run([executable, "down", "--all"], capture_output=True)
+
+
+def compare_versions(other: str, profiles: list[str], seconds: float, rounds: int) -> None:
+    """The versions take turns to go first, so that a machine that drifts favours neither."""
+    print(f"{'steps/CPU-s':16} {'this':>8} {'other':>8}   this/other: median (lowest to highest) of {rounds} rounds")
+    for profile in profiles:
+        ours, theirs = list[float](), list[float]()
+        for number in range(rounds):
+            for executable, speeds in [(RLAUNCH, ours), (other, theirs)][:: -1 if number % 2 else 1]:
+                speeds.append(speed_of(executable, profile, seconds))
+        ratios = [mine / others for mine, others in zip(ours, theirs, strict=True)]
+        spread = f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        print(f"{profile:16} {median(ours):8,.0f} {median(theirs):8,.0f}   {spread}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each speed")
     parser.add_argument("--peer-seconds", type=float, default=420, help="the time that rlaunch needs for +18")
     parser.add_argument("--scored", nargs="*", default=["usual", "small"], help="the variants that get that long")
     parser.add_argument("--venvs", type=Path, default=Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}"))
+    parser.add_argument("--against", metavar="RLAUNCH", help="another version's `rlaunch` executable")
+    parser.add_argument("--rounds", type=int, default=4, help="with --against")
+    parser.add_argument("--profiles", nargs="+", default=OURS, help="with --against")
     options = parser.parse_args()
+    if options.against:
+        compare_versions(options.against, options.profiles, options.seconds, options.rounds)
+        return
     pythons = {peer: peer_python(peer, options.venvs) for peer in PACKAGES if options.peer_seconds}
     ours: dict[str, Speed] = {}
     with private_home():
