@@ -5,23 +5,25 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from rlaunch.runs.files import replacing
+from rlaunch.runs.progress import StoredProgress, storable
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
-_decoder = msgspec.json.Decoder(Progress)
+CURVE_POINTS = 400
+_decoder = msgspec.json.Decoder(StoredProgress)
 
 
 def _parse(lines: Iterable[bytes]) -> Iterator[Progress]:
     for line in lines:
         try:
-            yield _decoder.decode(line)
+            yield _decoder.decode(line).restored()
         except (msgspec.DecodeError, msgspec.ValidationError):
             continue  # a line that is being written, or that a crash cut short
 
 
 def append(run: RunDir, rows: Iterable[Progress]) -> None:
     with run.metrics.open("ab") as file:
-        file.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+        file.writelines(msgspec.json.encode(storable(row)) + b"\n" for row in rows)
 
 
 def read_all(run: RunDir) -> list[Progress]:
@@ -44,8 +46,24 @@ def read_sample(run: RunDir, count: int) -> list[Progress]:
     return list(_parse(lines.values()))
 
 
+def return_curve(run: RunDir) -> list[tuple[int, float]]:
+    """Steps and mean returns up to the newest, in a time that does not grow with the run. A return may be NaN."""
+    rows, latest = read_sample(run, CURVE_POINTS), run.progress.read()
+    if latest and (not rows or latest.step > rows[-1].step):
+        rows.append(latest)
+    return [(row.step, row.mean_return) for row in rows if row.mean_return is not None]
+
+
+def final_return(run: RunDir) -> float | None:
+    """None if the run has no return yet, and NaN or an infinity if it diverged."""
+    return (run.progress.read() or Progress()).mean_return
+
+
+def write_all(run: RunDir, rows: list[Progress]) -> None:
+    with replacing(run.metrics) as file:
+        file.write(msgspec.json.Encoder().encode_lines(map(storable, rows)))
+
+
 def rewind(run: RunDir, step: int) -> None:
     """Drop the rows after `step`, so that a curve continued from there does not fold back."""
-    kept = [row for row in read_all(run) if row.step <= step]
-    with replacing(run.metrics) as file:
-        file.write(msgspec.json.Encoder().encode_lines(kept))
+    write_all(run, [row for row in read_all(run) if row.step <= step])
