@@ -28,6 +28,8 @@ def check_profile(profile: Profile, binder: Binder) -> None:
             binder.refuse((key,), f"applies only to {owner}. Remove it.")
     if profile.built_in:
         _check_training(profile, binder)
+    if profile.metrics and (problem := profile.metrics.problem()):
+        binder.refuse(("metrics", problem[0]), problem[1])
     _check_slurm_options(profile, binder)
     _check_environ(profile.environ, binder, ("environ",))
     for name in profile.processes:

@@ -22,12 +22,13 @@ from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Manifest, Mode, Process, Readiness
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.script_metrics.claims import CLAIMS_VARIABLE, with_hook
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def caller_environ() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if k not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK)}
+    return {k: v for k, v in os.environ.items() if k not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK, CLAIMS_VARIABLE)}
 
 
 def workload_of(profile: Profile) -> Workload:
@@ -152,6 +153,8 @@ class Planner:
             env[gpus.MASK] = ",".join(devices)
         if rules.get("stall_timeout"):
             env["PYTHONFAULTHANDLER"] = "1"
+        if program.writes_events:
+            env = with_hook(env, self.run)
         env |= {RUN_MARK: self.manifest.id, PROCESS_MARK: name}
 
         folder = os.path.expanduser(placeholders.fill(program.cwd or self.profile.cwd or ".", values))

@@ -39,6 +39,7 @@ class Program:
     values: Mapping[str, str] = field(default_factory=dict)  # placeholders of its own
     cwd: str | None = None
     rules: Mapping[str, Any] = field(default_factory=dict)  # fields of `Process`
+    writes_events: bool = False  # wherever it likes, so that they must be found
 
 
 class Spread(NamedTuple):

@@ -65,7 +65,7 @@ class ScriptPrograms(Workload):
             "main": settings.main,
             "optional": settings.optional,
         }
-        return Program(name, argv, settings.gpus, threads, settings.environ, own_values, settings.cwd, rules)
+        return Program(name, argv, settings.gpus, threads, settings.environ, own_values, settings.cwd, rules, True)
 
     def programs(self, site: Site) -> Iterator[Program]:
         total = sum(len(self._instances(name)) for name in self.profile.processes)
