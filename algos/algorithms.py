@@ -59,6 +59,7 @@ Recent = Callable[[str], float | None]
 class Algorithm:
     agent: str  # its class, as `module:name`
     loop: str = "asynchronous"  # a key of `rlaunch.launch.loops.LOOPS`
+    hook: str = "loss"  # the agent's method that the loop learns through
     is_base: bool = False  # a class to subclass, which `agent.name` cannot name
 
     def problems(self, profile: Training) -> Iterator[Problem]:
@@ -136,15 +137,29 @@ class _R2d2(Algorithm):
         return [f"The replay buffer is not saved: learning goes on after {profile.replay.warm_up:,} new steps."]
 
 
+class _Standalone(Algorithm):
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        yield from super().problems(profile)
+        if profile.agent.curiosity.variant != "none":
+            yield Problem("agent.curiosity.variant", "curiosity cannot join an agent's own update. Set it to none.")
+
+    def resume_notices(self, profile: Training) -> list[str]:
+        return ["The agent's weights and optimizers are restored. A replay buffer is not saved, and fills again."]
+
+    def largest_return(self, profile: Training) -> float | None:
+        return None  # the agent may add rewards of its own, as SAC adds entropy
+
+
 ALGORITHMS: dict[str, Algorithm] = {
     "a3c": Algorithm("rlaunch.algos.a3c:A3C"),
     "feudal": _Feudal("rlaunch.algos.feudal:FeUdal"),
-    "ppo": _Ppo("rlaunch.algos.ppo:PPO", "synchronous"),
+    "ppo": _Ppo("rlaunch.algos.ppo:PPO", "synchronous", "sample_loss"),
     "r2d2": _R2d2("rlaunch.algos.r2d2:R2D2", "central"),
     "vtrace": Algorithm("rlaunch.algos.vtrace:VTrace", "central"),
     "random": Algorithm("rlaunch.algos.agent:RandomAgent"),
     "asynchronous": Algorithm("rlaunch.algos.agent:Agent", is_base=True),
-    "synchronous": _Synchronous("rlaunch.algos.agent:SynchronousAgent", "synchronous", is_base=True),
+    "synchronous": _Synchronous("rlaunch.algos.agent:SynchronousAgent", "synchronous", "sample_loss", is_base=True),
+    "standalone": _Standalone("rlaunch.algos.standalone:StandaloneAgent", "standalone", "update", is_base=True),
 }
 # What a user's class trains as until it has been asked, and in runs that were stored without the answer.
 DEFAULT = "asynchronous"

@@ -1,6 +1,7 @@
 """From a profile's `agent` section to an agent."""
 
 from rlaunch.algos.agent import Agent
+from rlaunch.algos.algorithms import ALGORITHMS, DEFAULT, algorithm_of, nearest_parent
 from rlaunch.algos.curiosity import MODULE_NAME, Curiosity
 from rlaunch.algos.settings import BUILT_IN_AGENTS, AgentSettings
 from rlaunch.common.errors import UserError
@@ -16,3 +17,31 @@ def make_agent(spaces: Spaces, settings: AgentSettings) -> Agent:
         # Inside the agent, so that its own weights keep their names with curiosity and without.
         agent.add_module(MODULE_NAME, Curiosity(spaces, settings))
     return agent
+
+
+def _is_users(agent: Agent, method: str) -> bool:
+    module = getattr(getattr(type(agent), method, None), "__module__", __name__)
+    return not module.startswith("rlaunch.")
+
+
+def check_trainable(agent: Agent) -> None:
+    """Refuse a user's class that its loop cannot train, or whose way of learning the loop would ignore."""
+    settings, parent = agent.settings, nearest_parent(type(agent)) or DEFAULT
+    if settings.name in ALGORITHMS:
+        return
+    algorithm, its_loop = algorithm_of(settings), ALGORITHMS[parent].loop
+    lacks_loss = type(agent).loss is Agent.loss
+    if not isinstance(agent, import_object(algorithm.agent)) or (algorithm.loop != its_loop and lacks_loss):
+        raise UserError(
+            f"{settings.name} cannot train as '{settings.trains_as or DEFAULT}', since it inherits from '{parent}'. "
+            f"Add --set agent.trains_as={parent}."
+        )
+    if algorithm.hook == "loss" and lacks_loss:
+        raise UserError(
+            f"{settings.name} defines no `loss`. Define it, or subclass rlaunch.api.StandaloneAgent and define `update`."
+        )
+    if algorithm.hook != "loss" and _is_users(agent, "loss") and not _is_users(agent, algorithm.hook):
+        raise UserError(
+            f"{settings.name} defines `loss`, which the {algorithm.loop} loop never calls. Define `{algorithm.hook}` "
+            f"instead, or add --set agent.trains_as={DEFAULT}."
+        )

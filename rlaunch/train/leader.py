@@ -4,14 +4,16 @@ import math
 import os
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from rlaunch.algos.agent import Agent
-from rlaunch.algos.make import make_agent
+from rlaunch.algos.make import check_trainable, make_agent
 from rlaunch.algos.networks import Normaliser
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
@@ -41,19 +43,27 @@ def calibrate(agent: Agent, env: Env, seed: int) -> None:
     random, samples = np.random.default_rng(seed), list[Array]()
     deadline = time.monotonic() + CALIBRATION_SECONDS
     while len(samples) < CALIBRATION_STEPS and (len(samples) < 2 or time.monotonic() < deadline):
-        samples.append(env.step([int(random.integers(env.spaces.actions))]).observations[0].copy())
+        samples.append(env.step(env.spaces.random_actions(random, 1)).observations[0].copy())
     for module in agent.modules():
         if isinstance(module, Normaliser):
             module.calibrate(torch.from_numpy(np.stack(samples)))
 
 
-class Leader:
+class Resumable(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class BaseLeader(ABC):
+    """All but the updating of the weights."""
+
     def __init__(self, run: RunDir, profile: Profile, device: str = "cpu") -> None:
         self.run, self.profile = run, profile
         assert profile.seed is not None
         torch.manual_seed(profile.seed)
         env = make_env(profile.training_env, [profile.seed])
         self.agent, self.frames = make_agent(env.spaces, profile.agent), env.frames
+        check_trainable(self.agent)
         saved = checkpoint.load_latest(run, print)
         origin = saved or (checkpoint.load(run.inherited_checkpoint) if run.inherited_checkpoint.exists() else None)
         curiosity = profile.agent.curiosity.variant
@@ -63,13 +73,67 @@ class Leader:
         if origin:
             checkpoint.restore_weights(self.agent, origin, profile.training_env.id)
             print(f"Loaded the weights of step {origin.tally.step:,}.")
-        self.updater = Updater(self.agent.to(device), profile.optimizer)
+        self.agent.to(device)
+        self._optimizer = self._make_optimizer()
         if saved:
-            self.updater.optimizer.load_state_dict(saved.optimizer)
+            self._optimizer.load_state_dict(saved.optimizer)
         self.tally = saved.tally if saved else Tally()
         self.logger = MetricsLogger(run, profile, self.agent, self.tally)
         self.signals: list[int] = []
-        self._bad_in_a_row = 0
+
+    @abstractmethod
+    def _make_optimizer(self) -> Resumable:
+        """Called once the agent has its weights and is on its device."""
+
+    def require_finite_weights(self) -> None:
+        overflowed = not all(parameter.isfinite().all() for parameter in self.agent.parameters())
+        if overflowed or any(buffer.isnan().any() for buffer in self.agent.buffers()):
+            raise RunError("The weights became NaN or infinite, so they were not saved. Lower optimizer.learning_rate.")
+
+    def save(self) -> None:
+        self.require_finite_weights()
+        self.logger.save(self._optimizer.state_dict())
+
+    def save_if_behind(self) -> None:
+        if self.logger.has_unsaved_steps:
+            self.save()
+
+    def report_and_save(self, may_finish: bool = True, may_save: bool = True) -> None:
+        """A loop calls this often. It raises `Over`."""
+        if self.signals or (may_finish and self.logger.goal_reached()):
+            raise Over  # before printing, which raises after SIGHUP
+        self.logger.publish()
+        if may_save and self.logger.checkpoint_is_due:
+            self.save()
+
+    tend = report_and_save
+
+    def lead(self, loop: Callable[[], object]) -> int:
+        """Run the loop until `report_and_save` ends it. Returns the exit status."""
+        self.signals = catch_signals(STOP_SIGNALS)
+        tune_process()
+        if not self.run.saved_steps():
+            self.save()
+        try:
+            loop()
+        except Over:
+            self.save()
+        self.logger.publish(force=True)
+        print(f"Saved step {self.tally.step:,}.")
+        if reason := self.logger.goal_reached():
+            self.run.end("finished", reason)
+            return 0
+        return 128 + self.signals[0]
+
+
+class Leader(BaseLeader):
+    """Leads a loop that computes gradients, and applies them with the profile's optimizer."""
+
+    _bad_in_a_row = 0
+
+    def _make_optimizer(self) -> Resumable:
+        self.updater = Updater(self.agent, self.profile.optimizer)
+        return self.updater.optimizer
 
     def note_update(self, norm: float, source: str) -> dict[str, float]:
         """Count what `Updater.apply` did, and give the scalars to log."""
@@ -85,36 +149,6 @@ class Leader:
                 "observations and rewards, or lower optimizer.learning_rate",
             )
         return {"grad_global_norm": norm, "non_finite_share": is_bad}
-
-    def save(self) -> None:
-        if not self.updater.weights.values.isfinite().all():
-            raise RunError("The weights overflowed, so they were not saved. Lower optimizer.learning_rate.")
-        self.logger.save(self.updater.optimizer.state_dict())
-
-    def tend(self, may_finish: bool = True, may_save: bool = True) -> None:
-        """A loop calls this often. It raises `Over`."""
-        if self.signals or (may_finish and self.logger.goal_reached()):
-            raise Over  # before printing, which raises after SIGHUP
-        self.logger.publish()
-        if may_save and self.logger.checkpoint_is_due:
-            self.save()
-
-    def lead(self, loop: Callable[[], object]) -> int:
-        """Run the loop until `tend` ends it. Returns the exit status."""
-        self.signals = catch_signals(STOP_SIGNALS)
-        tune_process()
-        if not self.run.saved_steps():
-            self.save()
-        try:
-            loop()
-        except Over:
-            self.save()
-        self.logger.publish(force=True)
-        print(f"Saved step {self.tally.step:,}.")
-        if reason := self.logger.goal_reached():
-            self.run.end("finished", reason)
-            return 0
-        return 128 + self.signals[0]
 
 
 def run_as_leader(path: str, work: Callable[[RunDir, Profile], int]) -> None:

@@ -210,7 +210,7 @@ def test_from_takes_the_layers_that_the_weights_need(cli):
     assert "another network" in cli.refused("up", *short, "--from", "old", "--set", "agent.memory=9", code=1)
 
 
-def test_a_checkpoint_never_runs_code(tmp_path):
+def test_loading_a_checkpoint_unpickles_no_object_and_refuses_a_newer_format(tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)

@@ -65,7 +65,7 @@ class Server:
                 receiver, serial = self._askers[worker]
                 header = Weights(serial, self._incarnation, tally.updates, tally.step)
                 self._end.send(receiver, header, self._weights.values.numpy().data)
-            self._leader.tend()
+            self._leader.report_and_save()
 
     def work(self) -> int:
         return self._leader.lead(self._serve)

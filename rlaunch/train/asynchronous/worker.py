@@ -11,6 +11,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.devices import choose_device
 from rlaunch.train.flat import FlatWeights
+from rlaunch.train.overwrite import WeightCopy
 from rlaunch.train.rollout.collector import Collector
 from rlaunch.train.transport.messages import Gradient, Weights
 from rlaunch.train.transport.sockets import ClientEnd, server_address
@@ -22,12 +23,13 @@ class Worker:
         self._settings, self._index = profile.agent, index
         self._collector = Collector(run, profile, index, choose_device(run, profile))
         self._weights = FlatWeights(self._collector.agent)
+        self._copy = WeightCopy(run, self._collector.agent, self._weights.values)
         self._end = ClientEnd(server_address(run, profile), run.token.require(), Weights)
 
     def _exchange(self, request: Gradient, gradient: memoryview | None) -> Weights:
         reminder = Gradient(self._index, request.serial)
         reply, payload = self._end.exchange((request, gradient), (reminder, None), self._collector.heart)
-        self._weights.values.copy_(torch.frombuffer(payload, dtype=torch.float32))
+        self._copy.overwrite(torch.frombuffer(payload, dtype=torch.float32))
         return reply
 
     def _learn(self, rollout: Rollout) -> dict[str, float]:
