@@ -38,7 +38,7 @@ def check_trainable(agent: Agent) -> None:
         )
     if algorithm.hook == "loss" and lacks_loss:
         raise UserError(
-            f"{settings.name} defines no `loss`. Define it, or subclass rlaunch.api.StandaloneAgent and define `update`."
+            f"{settings.name} has no `loss`. Define it, or subclass rlaunch.api.StandaloneAgent and define `update`."
         )
     if algorithm.hook != "loss" and _is_users(agent, "loss") and not _is_users(agent, algorithm.hook):
         raise UserError(
