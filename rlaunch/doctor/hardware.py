@@ -17,7 +17,7 @@ from rlaunch.machine import gpus, ports
 from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.runs.logs import MAX_LOG_BYTES
 
-MIN_TMUX = (3, 0)
+MIN_TMUX = (2, 7)
 
 
 def _install(package: str) -> str:
@@ -34,7 +34,7 @@ def tool_checks() -> Iterator[Check]:
         numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
         too_old = not version or (numbers and numbers < MIN_TMUX)
         yield (
-            fail("tmux", f"'{version}' is not tmux 3.0 or later", _install("tmux")) if too_old else ok("tmux", version)
+            fail("tmux", f"'{version}' is not tmux 2.7 or later", _install("tmux")) if too_old else ok("tmux", version)
         )
     htop = shutil.which("htop")
     yield (ok("htop", htop) if htop else warn("htop", "not installed, so runs have no htop window", _install("htop")))
