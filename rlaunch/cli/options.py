@@ -58,6 +58,9 @@ Python = Annotated[str | None, typer.Option(metavar="PATH", help="The interprete
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a profile key. Repeatable.")
 ]
+OnEnd = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="Run this at the end, with the status as JSON on stdin.")
+]
 Nodes = Annotated[int | None, typer.Option(min=1, max=1024, help="Slurm: how many nodes.")]
 Partition = Annotated[str | None, typer.Option(metavar="NAME", help="Slurm: the partition.")]
 Account = Annotated[str | None, typer.Option(metavar="NAME", help="Slurm: the account.")]
@@ -67,6 +70,10 @@ SlurmOptions = Annotated[
     list[str] | None, typer.Option("--slurm-option", metavar="OPTION", help="Slurm: for sbatch. Repeatable.")
 ]
 Checkpoint = Annotated[str, typer.Option(metavar="best|latest|PATH", help="Which checkpoint plays.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Let a run that was not made here import its modules and start its commands.")
+]
+Labels = Annotated[list[str] | None, typer.Option("--label", metavar="TEXT", help="Label the run. Repeatable.")]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Always take the likeliest action.")]
 
 
@@ -74,7 +81,8 @@ def overrides(settings: list[str] | None, **flags: object) -> list["Override"]:
     """Flags named after their profile keys, and then each --set."""
     from rlaunch.config.load import flag_overrides, parse_assignment
 
-    by_flag = {f"--{name.replace('_', '-')}": (name.replace("env_id", "env.id"), v) for name, v in flags.items()}
+    keys = {"env_id": "env.id", "on_end": "notify.on_end"}
+    by_flag = {f"--{name.replace('_', '-')}": (keys.get(name, name), value) for name, value in flags.items()}
     return [*flag_overrides(by_flag), *map(parse_assignment, settings or [])]
 
 
@@ -88,6 +96,7 @@ class RunFlags:
     cpus: Cpus = None
     python: Python = None
     settings: Settings = None
+    on_end: OnEnd = None
     nodes: Nodes = None
     partition: Partition = None
     account: Account = None
@@ -107,7 +116,7 @@ class RunFlags:
 
     def overrides(self, **more: object) -> list["Override"]:
         """`more` are the command's own flags, named after their profile keys."""
-        own = {name: getattr(self, name) for name in ("workers", "steps", "gpus", "cpus", "python")}
+        own = {name: getattr(self, name) for name in ("workers", "steps", "gpus", "cpus", "python", "on_end")}
         return [*self.slurm_overrides(), *overrides(self.settings, **own, **more)]
 
 

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from rlaunch.algos.settings import AgentSettings, OptimizerSettings
 from rlaunch.common.fields import Fraction, Positive, Section, Size
+from rlaunch.config.notify import NotifySettings
 from rlaunch.envs.settings import EnvSettings, Level
 from rlaunch.runs.script_metrics.settings import ScriptMetricsSettings
 
@@ -38,6 +39,7 @@ class ProcessSettings(Section, frozen=True):
     restart: Literal["never", "on-failure", "always"] = "never"
     main: bool = False
     optional: bool = False
+    independent: bool = False
     stall_timeout: Positive | None = None
     stop_signal: Literal["TERM", "INT"] | None = None
 
@@ -108,6 +110,7 @@ class Profile(Section, frozen=True):
     environ: Environ = {}
     gpus: str | tuple[str, ...] | None = None
     cpus: str | tuple[str, ...] | None = None
+    memory: Text | None = None
     threads: Workers | None = None
     ports: dict[str, Annotated[int, Meta(ge=1, le=65535)]] = {}
     tensorboard: bool | None = None
@@ -119,6 +122,7 @@ class Profile(Section, frozen=True):
     patience_steps: Annotated[int, Meta(ge=1)] = 300_000
     supervision: SupervisionSettings = SupervisionSettings()
     slurm: SlurmSettings = SlurmSettings()
+    notify: NotifySettings = NotifySettings()
 
     processes: dict[str, ProcessSettings] = {}
     vars: dict[str, str] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from rlaunch.common.errors import RunError
+from rlaunch.config.notify import notify_record, store_notify
 from rlaunch.config.schema import Profile
 from rlaunch.runs.rundir import RunDir
 
@@ -13,12 +14,13 @@ def public_settings(profile: Profile) -> dict[str, Any]:
     settings = msgspec.to_builtins(profile)
     for section in (settings, *settings["processes"].values()):
         del section["environ"]
-    del settings["extend"]
+    del settings["extend"], settings["notify"]
     return settings
 
 
 def store_profile(run: RunDir, profile: Profile) -> None:
     run.profile.write(public_settings(profile))
+    store_notify(run, profile.notify)
     by_process = {name: process.environ for name, process in profile.processes.items()}
     if profile.environ or any(by_process.values()):
         run.profile_environ.write({"": profile.environ, **by_process})
@@ -31,6 +33,7 @@ def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:
     try:
         for name, environ in (run.profile_environ.read() or {} if with_environ else {}).items():
             (settings["processes"][name] if name else settings)["environ"] = environ
+        settings["notify"] = (notify_record(run).read() if with_environ else None) or {}
         return msgspec.convert(settings, Profile)
     except (msgspec.ValidationError, KeyError) as error:
         raise RunError(f"{run.profile.path} is not a valid profile: {error}. Undo any edit.") from None

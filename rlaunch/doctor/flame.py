@@ -9,6 +9,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+from rlaunch.common.children import dies_with_us
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.doctor.interpreter import pip
 from rlaunch.launch.executors.slurm.submit import step_argv
@@ -53,7 +54,7 @@ def record_flame_graph(run: RunDir, name: str, seconds: int, path: Path | None) 
     command += ["--output", str(path), "--pid", str(process.pid)]
     if process.node:
         command = step_argv(run.job.require(), process.node, command)
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", preexec_fn=dies_with_us())
     if done.returncode:
         complaint = done.stderr.strip().partition("\n")[0]
         hint = "It needs a Python process that you may trace"

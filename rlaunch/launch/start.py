@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError, suggest
 from rlaunch.config.load import Override, amend
+from rlaunch.config.notify import hide_hooks
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
 from rlaunch.launch import memory, plan, warm_start
@@ -80,7 +81,7 @@ def _git_commit(folder: str) -> str | None:
 def _launch_record(run: RunDir, profile: Profile, command: list[str], cwd: str, since: Progress) -> Launch:
     assert profile.python
     return Launch(
-        command=[re.sub(r"(?is)(environ[.=][^=]*=?).*", rf"\1{HIDDEN}", word) for word in command],
+        command=[re.sub(r"(?is)(environ[.=][^=]*=?).*", rf"\1{HIDDEN}", word) for word in hide_hooks(command, HIDDEN)],
         time=time.time(),
         host=socket.gethostname(),
         dir=str(run.path),

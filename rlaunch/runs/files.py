@@ -2,18 +2,37 @@
 
 import errno
 import fcntl
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Generic, TypeVar
 
 import msgspec
 
+from rlaunch.common.errors import RunError
+
 T = TypeVar("T")
-# What a cluster's file system answers where it has no locks. Then everyone gets one.
+# What a cluster's file system answers where it has no locks, as Lustre does when mounted `noflock`.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+STALE_TRIES = 20
+
+
+def despite_stale_handles(action: Callable[[], T]) -> T:
+    """On NFS, a file that another machine has just replaced fails with ESTALE. Opening it again finds the new one."""
+    for attempt in range(STALE_TRIES - 1):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(0.005 * attempt)
+    return action()
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -36,6 +55,20 @@ def replacing(path: Path, *, private: bool = False, durable: bool = False) -> It
         draft.unlink(missing_ok=True)
 
 
+def _try_machine_lock(path: Path) -> IO[bytes] | None:
+    """A socket's name can be held by one process on this machine, whatever the file system."""
+    if sys.platform != "linux":
+        raise RunError(f"The file system of {path.parent} has no locks. Keep runs on another, with RLAUNCH_HOME.")
+    folder = os.stat(path.parent)
+    name = hashlib.sha256(os.fsencode(f"{folder.st_dev}:{folder.st_ino}:{path.name}")).hexdigest()
+    with socket.socket(socket.AF_UNIX) as token:
+        try:
+            token.bind(f"\0rlaunch-lock-{name}")
+        except OSError:
+            return None
+        return open(token.detach(), "rb")
+
+
 def try_lock(path: Path) -> IO[bytes] | None:
     """An open file that holds the lock until it is closed, or None if another process holds it."""
     file = path.open("ab")
@@ -45,8 +78,10 @@ def try_lock(path: Path) -> IO[bytes] | None:
         file.close()
         return None
     except OSError as error:
+        file.close()
         if error.errno not in _NO_LOCKS:
             raise
+        return _try_machine_lock(path)
     return file
 
 
@@ -60,11 +95,14 @@ class Record(Generic[T]):
         """None if the file is missing, or was left unreadable by a power cut."""
         try:
             return self.require()
-        except (FileNotFoundError, NotADirectoryError, ValueError, msgspec.ValidationError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
             return None
 
     def require(self) -> T:
-        return msgspec.convert(json.loads(self.path.read_bytes()), self._kind)
+        return msgspec.convert(json.loads(despite_stale_handles(self.path.read_bytes)), self._kind)
+
+    def exists(self) -> bool:
+        return despite_stale_handles(self.path.exists)
 
     def write(self, value: T) -> None:
         # Unlike msgspec's encoder, json keeps the undecodable bytes that paths and variables may hold.

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rlaunch.common.errors import UserError, suggest
@@ -25,6 +26,13 @@ def home() -> Path:
     if sys.platform == "darwin":
         return Path.home() / "Library/Application Support/rlaunch"
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rlaunch"
+
+
+def inodes(run: RunDir) -> tuple[int, int] | None:
+    try:
+        return home().stat().st_ino, run.path.stat().st_ino
+    except OSError:
+        return None
 
 
 def _index() -> Path:
@@ -86,42 +94,88 @@ def claim_run(name: str, log_dir: Path | None, numbered: bool) -> RunDir:
             return RunDir(path)
 
 
+def _index_entries(run: RunDir) -> list[Path]:
+    place = os.path.realpath(run.path)
+    if os.path.realpath(usual := _index() / run.name) == place and _NAME.fullmatch(run.name):
+        return [usual]
+    return [entry for entry in sorted(_index().glob("*")) if os.path.realpath(_open(entry).path) == place]
+
+
 def delete_run(run: RunDir) -> None:
-    link = _index() / run.path.name
-    is_ours = link.is_symlink() and link.readlink() == run.path
+    links = [entry for entry in _index_entries(run) if entry.is_symlink()]
     if run.path.exists():
-        shutil.rmtree(run.path)
-    if is_ours:
+        shutil.rmtree(os.path.realpath(run.path))
+    for link in links:
         link.unlink()
 
 
+def _renamed(lost: Path) -> Path | None:
+    """The folder beside it that was once `lost`."""
+    with suppress(OSError):
+        for record in lost.parent.glob("*/run.json"):
+            manifest = RunDir(record.parent).manifest_file.read()
+            if manifest and manifest.launches[-1].dir == str(lost):
+                return record.parent
+    return None
+
+
 def _open(entry: Path) -> RunDir:
-    return RunDir(entry.parent / entry.readlink() if entry.is_symlink() else entry)
+    if not entry.is_symlink():
+        return RunDir(entry)
+    target = entry.parent / entry.readlink()
+    return RunDir(target if os.path.exists(target) else _renamed(target) or target, entry.name)
 
 
 def is_recorded(run: RunDir) -> bool:
-    """Whether the run was made in this home, rather than copied from somewhere."""
-    return os.path.realpath(_index() / run.path.name) == os.path.realpath(run.path)
+    """Whether this home lists the run."""
+    return bool(_index_entries(run))
+
+
+def record_run(run: RunDir) -> RunDir:
+    """List a run that was copied or moved here, so that `status` and `down` find it. It may get a new name."""
+    if entries := _index_entries(run):
+        return RunDir(run.path, entries[0].name)
+    _index().mkdir(parents=True, exist_ok=True)
+    former = Path(run.manifest().launches[-1].dir)
+    if (link := _index() / former.name).is_symlink() and link.readlink() == former and not former.exists():
+        link.unlink()
+    for entry in _free_paths(tidy_name(run.path.name), None, numbered=True):
+        with suppress(FileExistsError):
+            entry.symlink_to(run.path)
+            return RunDir(run.path, entry.name)
+    raise AssertionError("numbered names never run out")
 
 
 def all_runs() -> list[RunDir]:
-    runs = (_open(entry) for entry in sorted(_index().glob("*")))
-    return [run for run in runs if run.manifest_file.path.exists()]
+    """Damaged ones too: `RunDir.manifest` says what is wrong with them."""
+    runs: dict[str, RunDir] = {}
+    for entry in sorted(_index().glob("*"), key=Path.is_symlink):  # a live run that is renamed leaves a link
+        if os.path.exists((run := _open(entry)).manifest_file.path):
+            runs.setdefault(os.path.realpath(run.path), run)
+    return sorted(runs.values(), key=lambda run: run.name)
+
+
+def _at_path(reference: str) -> RunDir:
+    """Under its name in this home, or else under a path that leads to it."""
+    path = Path(os.path.realpath(os.path.expanduser(reference)))
+    if entries := _index_entries(RunDir(path)):
+        return RunDir(path, entries[0].name)
+    return RunDir(path, f"./{path.relative_to(Path.cwd())}" if Path.cwd() in path.parents else str(path))
 
 
 def find_run(reference: str, even_broken: bool = False) -> RunDir:
     """The run with this name, or in this directory."""
     entry = _index() / reference
-    if _NAME.fullmatch(reference) and os.path.lexists(entry):
+    if "/" not in reference and reference.strip(".") and os.path.lexists(entry):
         run = _open(entry)
         if not even_broken:
             run.manifest()
         return run
-    run = RunDir(Path(os.path.expanduser(reference)).resolve())
-    if os.path.exists(run.manifest_file.path):
+    if os.path.exists(RunDir(Path(os.path.expanduser(reference))).manifest_file.path):
+        run = _at_path(reference)
         run.manifest()
         return run
-    names = [run.path.name for run in all_runs()]
+    names = [run.name for run in all_runs()]
     hint = suggest(reference, names) if names else "Start one with `rlaunch up PROFILE`."
     raise NoSuchRunError(f"No run is named '{reference}'. {hint}")
 
@@ -135,5 +189,5 @@ def choose_run(reference: str | None, prefer: Callable[[RunDir], bool]) -> RunDi
     if not fitting:
         raise UserError("There are no runs yet. Start one with `rlaunch up PROFILE`.")
     if len(fitting) > 1:
-        raise UserError(f"Several runs fit. Name one: {', '.join(run.path.name for run in fitting)}.")
+        raise UserError(f"Several runs fit. Name one: {', '.join(run.name for run in fitting)}.")
     return fitting[0]

@@ -46,6 +46,9 @@ class Identity(Struct, frozen=True):
     def is_alive(self) -> bool:
         return _birth(self.pid) == self.birth
 
+    def is_of_this_boot(self) -> bool:
+        return sys.platform == "linux" and self.birth.startswith(_boot_id())
+
     def signal(self, *numbers: int) -> None:
         for number in numbers:
             if self.is_alive():

@@ -1,14 +1,17 @@
 """The records in a run directory. A new field needs a default, so that older runs still open."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rlaunch.runs.identity import Identity
 
 RUN_FORMAT = 1
 
-Mode = Literal["tmux", "nohup", "child", "slurm"]
+Mode = str  # the name of an executor
+StopSignal = Literal["TERM", "INT"]
+# It becomes part of file names.
+ProcessName = Annotated[str, Meta(pattern=r"\A\w[\w-]*\Z")]
 Restart = Literal["never", "on-failure", "always"]
 EndState = Literal["finished", "stopped", "failed"]
 ProcessState = Literal[
@@ -46,18 +49,20 @@ class Process(Struct, frozen=True):
     main: bool = False
     optional: bool = False
     full_screen: bool = False
-    stop_signal: Literal["TERM", "INT"] | None = None
+    stop_signal: StopSignal | None = None
+    independent: bool = False
     gpus: int | None = None  # how many of its node's, which only Slurm knows
 
 
 class Member(Struct, frozen=True):
     """The public part of a `Process`."""
 
-    name: str
+    name: ProcessName
     main: bool = False
     optional: bool = False
     node: int = 0
     pinned: bool = False  # others were told its address, so it cannot move
+    independent: bool = False
 
 
 class Node(Struct, frozen=True):
@@ -88,6 +93,8 @@ class Launch(Struct, frozen=True):
     launcher: Identity
     first_step: int = 0
     first_seconds: float = 0
+    inodes: tuple[int, int] | None = None  # of the home and the run's directory: a rename keeps them, a copy does not
+    trusted: bool = True  # false while a run from elsewhere has only been resumed without --trust
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -100,7 +107,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     seed: int
     built_in: bool
     ports: dict[str, int]
-    launches: list[Launch]
+    launches: Annotated[list[Launch], Meta(min_length=1)]
     members: list[Member] = []
     steps: int | None = None
     tensorboard: str | None = None
@@ -108,6 +115,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     stall_timeout: float | None = None
     nodes: list[Node] = []
     cores: int | None = None
+    task: str | None = None  # the environment's id, or the script
+    source: str | None = None  # the run and step that --from took the weights of
+    code: str | None = None  # a digest of all the user's code that it has run
+    frozen_code: str | None = None  # the folder that its Python modules are read from
 
 
 class ProcessRecord(Struct):
@@ -125,6 +136,7 @@ class ProcessRecord(Struct):
     error_time: float | None = None
     node: str | None = None
     gpu_mask: str | None = None
+    killed_after: float | None = None  # the stop_timeout that it did not stop within
 
 
 class KeeperRecord(Struct):
@@ -145,6 +157,7 @@ class Outcome(Struct, frozen=True):
     reason: str
     time: float
     error: str | None = None
+    by_keyboard: bool = False  # Ctrl-C, which scripts expect to reach them as SIGINT
 
 
 class Heartbeat(Struct, frozen=True):
@@ -177,3 +190,13 @@ class HeldOut(Struct, frozen=True):
 class TraceRequest(Struct, frozen=True):
     seconds: float
     path: str
+
+
+class BeforeResume(Struct, frozen=True):
+    """The records that a `resume` replaced, so that one which fails can be undone."""
+
+    manifest: Manifest
+    profile: dict[str, Any]
+    environ: dict[str, Any] | None
+    outcome: Outcome
+    progress: Progress | None

@@ -11,6 +11,7 @@ from rlaunch.common.errors import RunError
 from rlaunch.runs.files import Record
 from rlaunch.runs.records import (
     RUN_FORMAT,
+    BeforeResume,
     EndState,
     Heartbeat,
     HeldOut,
@@ -29,14 +30,17 @@ RESERVE_BYTES = 256 * 1024
 
 
 class RunDir:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        """`name` is what commands find the run by."""
+        self.path, self.name = path, name or path.name
         self.manifest_file = Record(path / "run.json", Manifest, durable=True)
         self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
         self.outcome = Record(path / "outcome.json", Outcome)
         self.progress = Record(path / "progress.json", Progress)
         self.held_out = Record(path / "held-out.json", HeldOut)
         self.job = Record(path / "job.json", Job, durable=True)
+        self.labels = Record(path / "labels.json", list[str], durable=True)
+        self.code = path / "code"
         self.batch_script = path / "job.sh"
         self.metrics = path / "metrics.jsonl"
         self.event_offsets = Record(path / "event-offsets.json", dict[str, int])
@@ -49,6 +53,7 @@ class RunDir:
 
         self._state = path / "state"
         self.keeper = Record(self._state / "keeper.json", KeeperRecord)
+        self.queued_mark = self._state / "queued"
         self.keeper_lock = self._state / "keeper.lock"
         self.tmux = Record(self._state / "tmux.json", TmuxRecord)
         self.tmux_keys = self._state / "keys.tmux.conf"
@@ -61,6 +66,7 @@ class RunDir:
         self._private = path / "private"
         self.caller_environ = Record(self._private / "caller.json", dict[str, str], private=True)
         self.token = Record(self._private / "token.json", str, private=True)
+        self.before_resume = Record(self._state / "before-resume.json", BeforeResume, private=True)
         self.meetings = self._private / "meetings"
 
     def spec(self, name: str) -> Record[Process]:
@@ -90,6 +96,10 @@ class RunDir:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:012d}.pt"
 
+    def earlier_curve(self, launch: int) -> Path:
+        """The curve as it was before a `resume` cut it back to a checkpoint."""
+        return self.path / f"metrics-before-resume-{launch}.jsonl"
+
     def flame_graph(self, name: str, moment: str) -> Path:
         return self.path / "flame-graphs" / f"{name}-{moment}.svg"
 
@@ -107,19 +117,30 @@ class RunDir:
         return {name: record for name in names if (record := self.record(name).read())}
 
     def manifest(self) -> Manifest:
-        manifest = self.manifest_file.read()
+        try:
+            manifest = self.manifest_file.read()
+        except PermissionError:
+            raise RunError(f"You may not read {self.manifest_file.path}. Ask its owner for access.") from None
         if manifest and manifest.format <= RUN_FORMAT:
             return manifest
         found = (Record(self.manifest_file.path, dict[str, Any]).read() or {}).get("format")
         if isinstance(found, int) and found > RUN_FORMAT:
             raise RunError(f"The run in {self.path} has format {found}. Upgrade rlaunch to open it.")
+        if not self.path.exists():
+            raise RunError(
+                f"{self.path} has gone. If you moved it, name its new path. If not: rlaunch clean {self.name}"
+            )
         raise RunError(f"{self.manifest_file.path} is missing or damaged. Restore it, or delete the folder.")
 
     def is_copy(self) -> bool:
         """A copy's records describe its original's processes, which are not its own to report or to stop."""
         manifest = self.manifest_file.read()
-        origin = manifest.launches[-1].dir if manifest else ""
-        return os.path.isdir(origin) and not os.path.samefile(origin, self.path)
+        if manifest is None:
+            return False
+        launch = manifest.launches[-1]
+        if os.path.isdir(launch.dir) and os.path.samefile(launch.dir, self.path):
+            return False
+        return launch.inodes is None or launch.inodes[1] != self.path.stat().st_ino
 
     def prepare_launch(self) -> None:
         """Make the folders, and forget the previous launch's processes."""
@@ -140,12 +161,12 @@ class RunDir:
     def forget_secrets(self) -> None:
         shutil.rmtree(self._private, ignore_errors=True)
 
-    def end(self, state: EndState, reason: str, error: str | None = None) -> None:
+    def end(self, state: EndState, reason: str, error: str | None = None, by_keyboard: bool = False) -> None:
         """Record why the run ends, unless that is known already. The keeper then stops everything."""
         with suppress(OSError):
             self._reserve.unlink(missing_ok=True)  # makes room for the record on a full disk
             if self.outcome.read() is None:
-                self.outcome.write(Outcome(state, reason, time.time(), error))
+                self.outcome.write(Outcome(state, reason, time.time(), error, by_keyboard))
 
     def end_on_full_disk(self) -> None:
         self.end("failed", f"the disk that holds {self.path} is full. Free some space, then resume the run")
