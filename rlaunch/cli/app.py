@@ -1,6 +1,5 @@
 """The `rlaunch` command."""
 
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -19,6 +18,7 @@ from rlaunch.cli.commands import (
     profile,
     profiles,
     resume,
+    run,
     scale,
     status,
     sweep,
@@ -37,6 +37,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "up": up.up,
+    "run": run.run,
     "attach": attach.attach,
     "status": status.status,
     "top": top.top,
@@ -56,7 +57,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "import": import_file.import_file,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(options.with_flag_groups(command))
+    # The flags after `run`'s command belong to that command, also with no `--` before it.
+    app.command(name, context_settings={"allow_interspersed_args": name != "run"})(options.with_flag_groups(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -78,14 +80,14 @@ def _root(
     \b
     Example:
       rlaunch up pong-feudal --workers 8
+      rlaunch run -- python ppo.py --seed 1
       rlaunch attach
       rlaunch doctor pong-feudal
     """
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    output.guard_streams()
     try:
         app(prog_name="rlaunch")
     except UserError as error:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def complete_run(incomplete: str) -> list[str]:
-    return [run.path.name for run in home.all_runs() if run.path.name.startswith(incomplete)]
+    return [run.name for run in home.all_runs() if run.name.startswith(incomplete)]
 
 
 def complete_profile(incomplete: str) -> list[str]:
@@ -74,6 +74,9 @@ Trust = Annotated[
     bool, typer.Option("--trust", help="Let a run that was not made here import its modules and start its commands.")
 ]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="TEXT", help="Label the run. Repeatable.")]
+Metric = Annotated[
+    str | None, typer.Option(metavar="TAG", help="The TensorBoard tag of the return. Default: a usual one.")
+]
 Greedy = Annotated[bool, typer.Option("--greedy", help="Always take the likeliest action.")]
 
 

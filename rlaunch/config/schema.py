@@ -108,6 +108,7 @@ class Profile(Section, frozen=True):
     python: Text | None = None
     cwd: Text | None = None
     environ: Environ = {}
+    send_environ: tuple[Text, ...] = ()
     gpus: str | tuple[str, ...] | None = None
     cpus: str | tuple[str, ...] | None = None
     memory: Text | None = None

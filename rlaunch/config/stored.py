@@ -24,6 +24,8 @@ def store_profile(run: RunDir, profile: Profile) -> None:
     by_process = {name: process.environ for name, process in profile.processes.items()}
     if profile.environ or any(by_process.values()):
         run.profile_environ.write({"": profile.environ, **by_process})
+    else:
+        run.profile_environ.remove()
 
 
 def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:

@@ -15,17 +15,18 @@ from rlaunch.config import load
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.doctor import cluster, hardware, interpreter, live
-from rlaunch.doctor.check import Check, fail, ok
-from rlaunch.doctor.learning import learning_checks
+from rlaunch.doctor.check import Check, fail, ok, warn
+from rlaunch.doctor.learning import curve_checks
 from rlaunch.launch import start
+from rlaunch.launch.executors import executor_for
 from rlaunch.machine.python import NoInterpreterError
-from rlaunch.runs import home, metrics
+from rlaunch.runs import home
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live, read_status
+from rlaunch.runs.trust import is_trusted
 
 DEFAULT_PROFILE = "pong-feudal"
-CURVE_ROWS = 400
 
 
 def _script_checks(python: str, processes: list[Process]) -> Iterator[Check]:
@@ -76,7 +77,7 @@ def _profile_checks(profile: Profile, log_dir: Path | None, mode: str | None) ->
         return
     version = planned.manifest.launches[-1].packages["python"]
     yield from _software_checks(planned.profile, planned.processes, version)
-    if planned.manifest.mode == "slurm":
+    if executor_for(planned.manifest.mode).on_cluster:
         yield cluster.submission_check(planned)
         yield hardware.disk_check(planned.run.path, len(planned.processes))
         return
@@ -87,13 +88,19 @@ def _profile_checks(profile: Profile, log_dir: Path | None, mode: str | None) ->
     yield hardware.disk_check(planned.run.path, len(planned.processes))
 
 
-def _run_checks(run: RunDir, changes: list[load.Override]) -> Iterator[Check]:
+def _run_checks(run: RunDir, changes: list[load.Override], trust: bool) -> Iterator[Check]:
     status, manifest, profile = read_status(run), run.manifest(), stored_profile(run, with_environ=True)
     yield from live.state_checks(run, status)
     if profile.built_in or profile.metrics:
-        yield from learning_checks(metrics.read_sample(run, CURVE_ROWS), profile, run.inherited_checkpoint.exists())
+        yield from curve_checks(run, profile)
     specs = [spec for member in manifest.members if (spec := run.spec(member.name).read())]
-    if not status.has_ended and manifest.mode == "slurm":
+    if status.state in ("queued", "elsewhere"):
+        return
+    if not (trust or is_trusted(run)):
+        if status.state != "finished":
+            detail = "the run was not made here, so its interpreter and commands were not tried"
+            yield warn("trust", detail, "rlaunch doctor RUN --trust  # if you trust where it came from")
+    elif not status.has_ended and executor_for(manifest.mode).on_cluster:
         yield from cluster.live_checks(run, status)
         yield hardware.disk_check(run.path, len(specs))
     elif not status.has_ended and specs:
@@ -122,17 +129,17 @@ def _find_run(target: str | None, changes: list[load.Override]) -> RunDir | None
 
 
 def examine(
-    target: str | None, changes: list[load.Override], log_dir: Path | None, mode: str | None
+    target: str | None, changes: list[load.Override], log_dir: Path | None, mode: str | None, trust: bool = False
 ) -> tuple[str, list[Check]]:
     """What was examined, and the findings."""
     if run := _find_run(target, changes):
-        subject, checks = f"run {run.path.name}", list(_run_checks(run, changes))
-        names = {"RUN": target or run.path.name, "PROFILE": run.manifest().profile}
+        subject, checks = f"run {run.name}", list(_run_checks(run, changes, trust))
+        names = {"RUN": target or run.name, "PROFILE": run.manifest().profile}
     else:
         try:
             path = load.locate(target or DEFAULT_PROFILE)
         except UserError:
-            known = {*load.available(), *(run.path.name for run in home.all_runs())}
+            known = {*load.available(), *(run.name for run in home.all_runs())}
             raise UserError(f"No run or profile is named '{target}'. {suggest(target or '', known)}") from None
         subject, checks = (
             f"profile {path.stem}",

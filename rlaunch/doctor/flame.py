@@ -12,7 +12,7 @@ from pathlib import Path
 from rlaunch.common.children import dies_with_us
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.doctor.interpreter import pip
-from rlaunch.launch.executors.slurm.submit import step_argv
+from rlaunch.launch.executors import executor_for
 from rlaunch.runs.records import TraceRequest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import ProcessStatus, is_live, read_status
@@ -52,8 +52,7 @@ def record_flame_graph(run: RunDir, name: str, seconds: int, path: Path | None) 
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [py_spy, "record", "--nonblocking", "--idle", "--duration", str(seconds), "--format", "flamegraph"]
     command += ["--output", str(path), "--pid", str(process.pid)]
-    if process.node:
-        command = step_argv(run.job.require(), process.node, command)
+    command = executor_for(run.manifest().mode).beside(run, process.node, command)
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", preexec_fn=dies_with_us())
     if done.returncode:
         complaint = done.stderr.strip().partition("\n")[0]

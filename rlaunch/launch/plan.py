@@ -14,13 +14,15 @@ from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
 from rlaunch.config.schema import Profile
 from rlaunch.launch.agent_programs import AgentPrograms
+from rlaunch.launch.executors import executor_for
 from rlaunch.launch.programs import Program, Site, Workload
 from rlaunch.launch.script_programs import ScriptPrograms
+from rlaunch.launch.snapshot.frozen import frozen_environ
 from rlaunch.machine import gpus
 from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module_argv
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
-from rlaunch.runs.records import Manifest, Mode, Process, Readiness
+from rlaunch.runs.records import Manifest, Process, Readiness
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.script_metrics.claims import CLAIMS_VARIABLE, with_hook
 
@@ -83,7 +85,7 @@ class Planner:
     def __post_init__(self) -> None:
         assert self.profile.python and self.profile.workers, "the profile must be resolved"
         self.python, self.workers = self.profile.python, self.profile.workers
-        self.mode: Mode = self.manifest.mode
+        self._executor = executor_for(self.manifest.mode)
         self.cores = parse_cores(self.profile.cpus)
         self.core_count = self.manifest.cores or usable_core_count(self.cores)
         self._node_count = len(self.manifest.nodes) or 1
@@ -143,7 +145,7 @@ class Planner:
         for variable in THREAD_VARIABLES:
             env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", program.threads)))
         devices = None if gpus.MASK in program.environ else self.pool
-        if self.mode == "slurm":
+        if self._executor.on_cluster:
             rules["gpus"], devices = gpu_count, [] if gpu_count == 0 else None
         elif gpu_count is not None:
             devices = self._take_gpus(gpu_count)
@@ -153,6 +155,8 @@ class Planner:
             env[gpus.MASK] = ",".join(devices)
         if rules.get("stall_timeout"):
             env["PYTHONFAULTHANDLER"] = "1"
+        if self.manifest.frozen_code and not rules.get("optional"):
+            env |= frozen_environ(self.manifest.frozen_code, env)
         if program.writes_events:
             env = with_hook(env, self.run)
         env |= {RUN_MARK: self.manifest.id, PROCESS_MARK: name}
@@ -175,11 +179,11 @@ class Planner:
     @property
     def _no_gpu(self) -> int | None:
         """Without --gpus, the caller's mask passes through even to processes that use none."""
-        return None if self.pool is None and self.mode != "slurm" else 0
+        return None if self.pool is None and not self._executor.on_cluster else 0
 
     @property
     def _trains_on_gpu(self) -> bool:
-        if self.mode == "slurm":
+        if self._executor.on_cluster:
             return self.profile.device != "cpu"
         return bool(self.pool or (self.profile.device == "cuda" and self._assignable_gpus))
 
@@ -214,7 +218,7 @@ class Planner:
         yield from workload.companions(site)
         wants_htop = (workload.reports if profile.htop is None else profile.htop) and "htop" not in profile.processes
         htop = shutil.which("htop", path=self.caller.get("PATH"))
-        if self.mode != "tmux":
+        if not self._executor.has_panes:
             if profile.visualise:
                 self.notices.append(f"--visualise needs tmux. Use `rlaunch watch {self.manifest.name}` instead.")
             return

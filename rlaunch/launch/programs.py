@@ -1,5 +1,6 @@
 """What a profile asks the planner to run, in terms that do not depend on whose programs they are."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -91,6 +92,16 @@ class Workload(ABC):
     @abstractmethod
     def tensorboard(self, site: Site) -> tuple[str, str]:
         """The interpreter that runs TensorBoard, and the folder that it shows."""
+
+    def code_words(self) -> list[str]:
+        """The words of the profile that may name the user's own files or modules."""
+        profile = self.profile
+        references = re.findall(r"([A-Za-z_][\w.]*):[A-Za-z_]", f"{profile.agent.name} {profile.env}")
+        return [word for module in references for word in ("-m", module)]
+
+    def task(self) -> str | None:
+        """What the run works on, in a word."""
+        return self.profile.env.id if self.profile.env else None
 
     @property
     def leaders(self) -> list[str]:

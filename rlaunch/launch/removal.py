@@ -4,8 +4,7 @@ import os
 from contextlib import nullcontext
 
 from rlaunch.common.errors import RunError
-from rlaunch.launch.shutdown import shut_down
-from rlaunch.launch.start import exclusively
+from rlaunch.launch.shutdown import end_processes, exclusively
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
@@ -18,7 +17,7 @@ def size_on_disk(run: RunDir) -> int:
 def remove_run(run: RunDir) -> None:
     with exclusively(run) if run.path.exists() else nullcontext():
         if is_live(run):
-            raise RunError(f"{run.path.name} has just been resumed, so it stays.")
-        if manifest := run.manifest_file.read():
-            shut_down(run, manifest.id)  # without its directory, nothing could find what a crash left
+            raise RunError(f"{run.name} has just been resumed, so it stays.")
+        if run.manifest_file.read():
+            end_processes(run)  # without its directory, nothing could find what a crash left
         home.delete_run(run)

@@ -1,16 +1,15 @@
 """`scale`: plan a live run anew with another number of workers."""
 
-import time
-
 from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
-from rlaunch.launch.start import Planned, exclusively, plan_run, store
-from rlaunch.launch.supervision import process_tree
-from rlaunch.runs.records import END_STATES, ProcessRecord
+from rlaunch.launch.executors import executor_for
+from rlaunch.launch.shutdown import exclusively
+from rlaunch.launch.start import Planned, plan_run, store
+from rlaunch.runs.presence import is_queued
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
+from rlaunch.runs.status import is_elsewhere, is_live
 
 
 def scale(run: RunDir, workers: int) -> Planned:
@@ -18,7 +17,9 @@ def scale(run: RunDir, workers: int) -> Planned:
     with exclusively(run):
         manifest, caller = run.manifest(), run.caller_environ.read()
         if caller is None or not is_live(run):
-            raise UserError(f"{manifest.name} has ended. Use `rlaunch resume {manifest.name} --workers {workers}`.")
+            raise UserError(f"{run.name} has ended. Use `rlaunch resume {run.name} --workers {workers}`.")
+        if is_elsewhere(run) or is_queued(run):
+            raise UserError(f"{run.name} is queued, or live on another machine. Scale it once it runs, where it runs.")
         profile = replace(stored_profile(run, with_environ=True), workers=workers)
         if not profile.built_in and all(p.count != "{workers}" for p in profile.processes.values()):
             raise UserError('No process of this run has `count: "{workers}"`, so there is nothing to scale.')
@@ -33,23 +34,8 @@ def _dismiss(run: RunDir, names: list[str]) -> None:
     grace = max((run.spec(name).require().stop_timeout for name in names), default=0)
     for name in names:
         run.spec(name).remove()
-    manifest, deadline = run.manifest(), time.monotonic() + grace + 15
-
-    def records() -> list[ProcessRecord]:
-        return [record for name in names if (record := run.record(name).read())]
-
-    if manifest.mode == "slurm":  # their supervisors see that the plan has lost them
-        while any(record.state not in END_STATES for record in records()) and time.monotonic() < deadline:
-            time.sleep(0.2)
-    else:
-        process_tree.terminate([record.supervisor for record in records()], grace + 15)
-        process_tree.sweep(
-            lambda: [found for name in names for found in process_tree.find_programs(manifest.id, name)], grace
-        )
+    if names:
+        executor_for(run.manifest().mode).remove_processes(run, names, grace)
     for name in names:
         run.record(name).remove()
         run.heartbeat(name).remove()
-    if names and (tmux := run.tmux.read()):
-        from rlaunch.launch.executors.tmux import close_windows
-
-        close_windows(tmux, names)

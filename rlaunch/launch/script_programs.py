@@ -62,6 +62,7 @@ class ScriptPrograms(Workload):
             "restart": settings.restart,
             "stall_timeout": settings.stall_timeout,
             "stop_signal": settings.stop_signal,
+            "independent": settings.independent,
             "main": settings.main,
             "optional": settings.optional,
         }
@@ -74,6 +75,16 @@ class ScriptPrograms(Workload):
         for name, settings in self.profile.processes.items():
             for index, instance in enumerate(self._instances(name)):
                 yield self._program(site, instance, index, settings, threads=max(1, site.cores // total))
+
+    def code_words(self) -> list[str]:
+        commands = (placeholders.split_command(settings.command) for settings in self._needed)
+        return [word for command in commands for word in command]
+
+    def task(self) -> str | None:
+        if self.profile.env:
+            return self.profile.env.id
+        words = self.code_words()
+        return os.path.basename(next((word for word in words if word.endswith((".py", ".sh"))), words[0]))
 
     def tensorboard(self, site: Site) -> tuple[str, str]:
         return sys.executable, str(site.run.path)

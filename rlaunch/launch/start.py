@@ -1,38 +1,36 @@
-"""`up` and `resume`: write the plan into a run directory, and hand it to a keeper."""
+"""`up`: write the plan into a run directory, and hand it to a keeper."""
 
 import os
 import re
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from rlaunch.common.errors import RunError, UserError, suggest
-from rlaunch.config.load import Override, amend
+from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.notify import hide_hooks
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
-from rlaunch.launch import memory, plan, warm_start
-from rlaunch.launch.executors.slurm import submit
-from rlaunch.launch.shutdown import shut_down
-from rlaunch.launch.supervision.keeper_start import start_keeper
+from rlaunch.launch import agent_class, memory, plan, warm_start
+from rlaunch.launch.executors import choose_mode, executor_for
+from rlaunch.launch.shutdown import exclusively
+from rlaunch.launch.snapshot.keeping import freeze, keep_code
 from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import installed_packages
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
+from rlaunch.runs.presence import is_queued
 from rlaunch.runs.records import Launch, Manifest, Member, Mode, Node, Process, Progress
+from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
 
 HIDDEN = "<hidden>"
 
@@ -57,16 +55,10 @@ class Request:
     log_dir: Path | None = None
     source: RunDir | None = None
     command: list[str] = field(default_factory=lambda: ["rlaunch", *sys.argv[1:]])
-
-
-def choose_mode(asked: str | None, notices: list[str]) -> Mode:
-    mode = (asked or "tmux").lower()
-    if mode not in get_args(Mode):
-        raise UserError(f"--mode: this rlaunch has no mode '{asked}'. {suggest(mode, get_args(Mode))}")
-    if mode == "tmux" and not shutil.which("tmux"):
-        notices.append("tmux is not installed, so the run uses nohup mode.")
-        return "nohup"
-    return cast(Mode, mode)
+    environ: dict[str, str] = field(default_factory=plan.caller_environ)
+    cwd: str = field(default_factory=os.getcwd)
+    code: Path | None = None  # a folder that `snapshot.keeping.freeze` made
+    labels: list[str] = field(default_factory=list)
 
 
 def _git_commit(folder: str) -> str | None:
@@ -78,31 +70,47 @@ def _git_commit(folder: str) -> str | None:
     return answer.stdout.strip() or None
 
 
-def _launch_record(run: RunDir, profile: Profile, command: list[str], cwd: str, since: Progress) -> Launch:
+def launch_record(
+    run: RunDir, profile: Profile, command: list[str], cwd: str, environ: Mapping[str, str], since: Progress
+) -> Launch:
     assert profile.python
+    words = hide_hooks(command, HIDDEN)
+    words = [
+        f"{name}={HIDDEN}" if (name := word.partition("=")[0]) in profile.environ and "=" in word else word
+        for word in words
+    ]
     return Launch(
-        command=[re.sub(r"(?is)(environ[.=][^=]*=?).*", rf"\1{HIDDEN}", word) for word in hide_hooks(command, HIDDEN)],
+        command=[re.sub(r"(?is)(environ[.=][^=]*=?).*", rf"\1{HIDDEN}", word) for word in words],
         time=time.time(),
         host=socket.gethostname(),
         dir=str(run.path),
         python=profile.python,
-        packages=installed_packages(profile.python, plan.caller_environ()),
+        packages=installed_packages(profile.python, environ),
         git_commit=_git_commit(cwd),
         launcher=Identity.own(),
         first_step=since.step,
         first_seconds=since.seconds,
+        inodes=home.inodes(run),
     )
 
 
 def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
+    """All that the manifest repeats from the profile is set here, so that a change to any key takes effect."""
+    assert profile.seed is not None
     planner = plan.Planner(profile, run, manifest, caller, notices)
     processes = planner.plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
+    script_timeout = profile.metrics.stall_timeout if profile.metrics else None
     manifest = replace(
         manifest,
         steps=profile.steps,
+        seed=profile.seed,
+        built_in=profile.built_in,
+        task=plan.workload_of(profile).task(),
+        return_tag=profile.metrics.tag if profile.metrics else None,
+        stall_timeout=profile.supervision.stall_timeout if profile.built_in else script_timeout,
         members=[
-            Member(p.name, p.main, p.optional, planner.nodes.get(p.name, 0), p.name in planner.pinned)
+            Member(p.name, p.main, p.optional, planner.nodes.get(p.name, 0), p.name in planner.pinned, p.independent)
             for p in processes
         ],
         tensorboard=f"http://{host}:{manifest.ports['tb']}" if "tb" in manifest.ports else None,
@@ -110,16 +118,15 @@ def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str
     return Planned(run, manifest, profile, processes, notices)
 
 
-def _fitted(manifest: Manifest, profile: Profile, notices: list[str], insist: bool = True) -> Manifest:
-    """With what the run asks of Slurm. On this machine, it is refused if its replay buffer cannot fit."""
-    if manifest.mode != "slurm":
-        if insist and (shortage := memory.replay_shortage(profile)):
-            raise UserError(f"{shortage[0]}. Add --set replay.capacity={shortage[1]}.")
-        return replace(manifest, nodes=[], cores=None)
-    submit.check_settings(profile)
-    nodes = submit.expected_nodes(profile, notices)
-    cores = len(nodes) * submit.cpus_per_node(profile, plan.busy_count(profile), len(nodes))
-    return replace(manifest, nodes=nodes, cores=cores)
+@contextmanager
+def planned_with_ports(
+    run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str], starts_now: bool
+) -> Iterator[tuple[Planned, Ports]]:
+    """The ports are held until the block ends. Only a run that `starts_now` must find room on the machine."""
+    executor = executor_for(manifest.mode)
+    with Ports(profile.ports, manifest.ports, insist=starts_now and not executor.on_cluster) as ports:
+        manifest = replace(manifest, ports=ports.choose(plan.port_names(profile)))
+        yield plan_run(run, executor.fit(manifest, profile, notices, starts_now), profile, caller, notices), ports
 
 
 def store(planned: Planned) -> None:
@@ -129,74 +136,78 @@ def store(planned: Planned) -> None:
     planned.run.manifest_file.write(planned.manifest)
 
 
-def _hand_over(planned: Planned, ports: Ports) -> None:
-    run, caller = planned.run, plan.caller_environ()
-    run.prepare_launch()
+def _execute(planned: Planned, caller: dict[str, str], ports: Ports) -> None:
+    run, manifest, tokens = planned.run, planned.manifest, [token.fileno() for token in ports.tokens]
+    try:
+        executor_for(manifest.mode).start(run, manifest, planned.profile, caller, tokens)
+    except RunError as error:
+        run.forget_secrets()
+        run.end("failed", str(error))
+        undo_failed_resume(run)
+        raise
+
+
+def hand_over(planned: Planned, caller: dict[str, str], ports: Ports, hold: bool) -> None:
+    """Call `RunDir.prepare_launch` first. With `hold`, the run is left queued for `release`."""
+    run = planned.run
     run.caller_environ.write(caller)
     run.token.write(secrets.token_hex(32))
+    if hold:
+        run.queued_mark.touch()
     store(planned)
     run.outcome.remove()
-    if planned.manifest.mode == "slurm":
-        try:
-            submit.submit(run, planned.manifest, planned.profile, caller)
-        except RunError as error:
-            run.forget_secrets()
-            run.end("failed", str(error))
-            raise
-        return
-    keeper = start_keeper(run, caller, [token.fileno() for token in ports.tokens])
-    while keeper and run.keeper.read() is None:
-        if keeper.poll() is not None:
-            run.forget_secrets()
-            run.end("failed", f"its keeper could not start. See {run.keeper_log}")
-            return
-        time.sleep(0.01)
+    if not hold:
+        _execute(planned, caller, ports)
 
 
-@contextmanager
-def exclusively(run: RunDir) -> Iterator[None]:
-    if not (lock := try_lock(run.launch_lock)):
-        raise RunError(f"Another rlaunch command is changing {run.path.name} right now. Try again in a moment.")
-    with lock:
-        yield
-
-
-def _first_manifest(run: RunDir, request: Request, profile: Profile, mode: Mode, ports: Ports) -> Manifest:
+def _first_manifest(run: RunDir, request: Request, profile: Profile, mode: Mode) -> Manifest:
     assert profile.seed is not None
-    script_timeout = profile.metrics.stall_timeout if profile.metrics else None
     return Manifest(
         id=secrets.token_hex(8),
         name=run.path.name,
         profile=request.profile_name,
         mode=mode,
-        cwd=os.getcwd(),
+        cwd=request.cwd,
         seed=profile.seed,
         built_in=profile.built_in,
-        ports=ports.choose(plan.port_names(profile)),
-        launches=[_launch_record(run, profile, request.command, os.getcwd(), Progress())],
-        return_tag=profile.metrics.tag if profile.metrics else None,
-        stall_timeout=profile.supervision.stall_timeout if profile.built_in else script_timeout,
+        ports={},
+        launches=[launch_record(run, profile, request.command, request.cwd, request.environ, Progress())],
     )
 
 
-def up(request: Request, dry_run: bool = False) -> Planned:
-    caller, notices = plan.caller_environ(), list[str]()
-    profile = plan.resolve(request.profile, caller)
+def _with_origins(run: RunDir, manifest: Manifest, request: Request, hold: bool, notices: list[str]) -> Manifest:
+    """Store what the run starts from: its labels, its code, and any weights that it inherits."""
+    if request.labels:
+        run.labels.write(list(dict.fromkeys(request.labels)))
+    frozen = request.code or (freeze(request.profile, request.cwd, run.code, notices) if hold else None)
+    return replace(
+        manifest,
+        source=warm_start.copy_checkpoint(request.source, run, notices) if request.source else None,
+        code=keep_code(request.profile, request.cwd, frozen, run.code, notices),
+        frozen_code=str(frozen) if frozen else None,
+    )
+
+
+def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
+    caller, notices = request.environ, list[str]()
     if request.name is not None:
         home.check_name(request.name)
+    profile = request.profile if dry_run else agent_class.with_parent(request.profile, caller, request.cwd)
+    notices += agent_class.dry_run_notices(profile)
+    profile = plan.resolve(profile, caller)
     naming = (request.name or home.tidy_name(request.profile_name), request.log_dir, request.name is None)
     if request.source:
         warm_start.check_source(request.source, profile)
     mode = choose_mode(request.mode, notices)
     run = home.next_run(*naming) if dry_run else home.claim_run(*naming)
     try:
-        with Ports(profile.ports, insist=not dry_run and mode != "slurm") as ports:
-            manifest = _fitted(_first_manifest(run, request, profile, mode, ports), profile, notices, not dry_run)
-            planned = plan_run(run, manifest, profile, caller, notices)
+        manifest = _first_manifest(run, request, profile, mode)
+        if not dry_run:
+            manifest = _with_origins(run, manifest, request, hold, notices)
+        with planned_with_ports(run, manifest, profile, caller, notices, not (dry_run or hold)) as (planned, ports):
             if not dry_run:
-                if request.source:
-                    warm_start.copy_checkpoint(request.source, run, notices)
-                _hand_over(planned, ports)
+                run.prepare_launch()
+                hand_over(planned, caller, ports, hold)
     except BaseException:
         if not dry_run and not run.keeper_lock.exists():
             home.delete_run(run)
@@ -204,49 +215,48 @@ def up(request: Request, dry_run: bool = False) -> Planned:
     return planned
 
 
-def resume(run: RunDir, changes: list[Override], mode: str | None = None) -> Planned:
-    with exclusively(run):
-        manifest, caller, notices = run.manifest(), plan.caller_environ(), list[str]()
-        if is_live(run):
-            raise UserError(f"{manifest.name} is still going. See it with `rlaunch attach {manifest.name}`.")
-        before = stored_profile(run, with_environ=True)
-        profile = plan.resolve(amend(before, changes), caller)
-        if profile.steps != before.steps and profile.target_return == before.target_return and warm_start.is_done(run):
-            profile = replace(profile, target_return=None)  # or it would finish again at once
-        shut_down(run, manifest.id)  # whatever a crash left
-        since = warm_start.resume_point(run, before, profile, notices)
-        cwd = manifest.cwd if os.path.isdir(manifest.cwd) or not manifest.built_in else os.getcwd()
-        chosen_mode = choose_mode(mode or manifest.mode, notices)
-        with Ports(profile.ports, manifest.ports, insist=chosen_mode != "slurm") as ports:
-            manifest = replace(
-                manifest,
-                id=secrets.token_hex(8),  # a copied directory must not claim its original's processes
-                cwd=cwd,
-                mode=chosen_mode,
-                ports=ports.choose(plan.port_names(profile)),
-                launches=[
-                    *manifest.launches,
-                    _launch_record(run, profile, ["rlaunch", *sys.argv[1:]], cwd, since),
-                ],
-            )
-            planned = plan_run(run, _fitted(manifest, profile, notices), profile, caller, notices)
-            run.progress.write(since)
-            _hand_over(planned, ports)
+def release(run: RunDir, gpus: str | None = None) -> Planned:
+    """Start a queued run. If this process is killed on the way, the run is either started or still queued."""
+    with exclusively(run, patience=10):
+        # A keeper that an earlier caller started holds this lock before it has written its record.
+        if not is_queued(run) or not (lock := try_lock(run.keeper_lock)):
+            raise UserError(f"{run.name} is no longer queued.")
+        lock.close()
+        if not is_queued(run):
+            raise UserError(f"{run.name} is no longer queued.")
+        try:
+            manifest, caller, notices = run.manifest(), run.caller_environ.require(), list[str]()
+            profile = stored_profile(run, with_environ=True)
+            profile = replace(profile, gpus=profile.gpus if gpus is None else gpus)
+            launch = replace(manifest.launches[-1], time=time.time(), launcher=Identity.own())
+            manifest = replace(manifest, launches=[*manifest.launches[:-1], launch])
+            if manifest.frozen_code and len(manifest.launches) == 1:
+                code = keep_code(profile, manifest.cwd, Path(manifest.frozen_code), run.code, notices)
+                manifest = replace(manifest, code=code)
+            with planned_with_ports(run, manifest, profile, caller, notices, starts_now=True) as (planned, ports):
+                store(planned)
+                _execute(planned, caller, ports)
+        except (UserError, OSError) as error:
+            run.forget_secrets()
+            run.end("failed", f"it could not start: {error}")
+            undo_failed_resume(run)
+            raise
     return planned
 
 
 def settle_on(run: RunDir, nodes: list[Node], cores: int) -> None:
     """On a job's first node, each time that it starts: plan for the nodes that Slurm gave."""
-    manifest, profile = run.manifest(), stored_profile(run, with_environ=True)
+    manifest, profile, caller = run.manifest(), stored_profile(run, with_environ=True), run.caller_environ.require()
     if shortage := memory.replay_shortage(profile):
         raise RunError(f"{shortage[0]}. Raise slurm.memory, or add --set replay.capacity={shortage[1]}")
     launches = manifest.launches
     if run.keeper.read():  # it was requeued
         since = warm_start.saved_progress(run, profile, [])
-        launches = [*launches, _launch_record(run, profile, ["scontrol", "requeue"], manifest.cwd, since)]
-        run.progress.write(since)
+        warm_start.go_back_to(run, since, len(launches))
+        launch = launch_record(run, profile, ["scontrol", "requeue"], manifest.cwd, caller, since)
+        launches = [*launches, replace(launch, inodes=launches[-1].inodes, trusted=launches[-1].trusted)]
     run.forget_processes()
     with Ports(profile.ports, manifest.ports) as ports:
         chosen = ports.choose(plan.port_names(profile))
         manifest = replace(manifest, nodes=nodes, cores=cores, ports=chosen, launches=launches)
-        store(plan_run(run, manifest, profile, run.caller_environ.require(), []))
+        store(plan_run(run, manifest, profile, caller, []))

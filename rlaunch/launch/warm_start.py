@@ -7,6 +7,7 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
+from rlaunch.algos.algorithms import algorithm_of
 from rlaunch.common.errors import UserError
 from rlaunch.config import document
 from rlaunch.config.binding import fold
@@ -23,7 +24,7 @@ _CURIOSITY_LAYERS = ("agent.curiosity.convolutions", "agent.curiosity.features",
 
 def check_source(source: RunDir, profile: Profile) -> None:
     """What can be refused without torch. The server compares the shapes."""
-    name, theirs = source.path.name, stored_profile(source)
+    name, theirs = source.name, stored_profile(source)
     if not profile.built_in or not theirs.built_in:
         raise UserError("--from works between runs of built-in agents. Your own scripts load their own files.")
     if theirs.agent.name != profile.agent.name:
@@ -31,7 +32,7 @@ def check_source(source: RunDir, profile: Profile) -> None:
             f"--from: {name} trained the agent '{theirs.agent.name}', and this profile trains "
             f"'{profile.agent.name}'. Choose a run of the same agent."
         )
-    if not source.saved_steps():
+    if not source.saved_steps() and not source.best_checkpoint.exists():
         raise UserError(f"--from: {name} has no checkpoint yet. `rlaunch down {name}` saves one.")
 
 
@@ -50,18 +51,20 @@ def with_layers_of(
     ]
     fitted = amend(profile, [*layers, *(change for change in changes if fold(change.key).startswith("agent"))])
     if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
-        tell(f"Taking {', '.join(taken)} from {source.path.name}, so that its weights fit.")
+        tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")
         return fitted
     return profile
 
 
-def copy_checkpoint(source: RunDir, run: RunDir, notices: list[str]) -> None:
-    """The new run gets its own copy, so the source may be removed or go on training."""
-    found = checkpoints.newest_sound(source, notices.append)
+def copy_checkpoint(source: RunDir, run: RunDir, notices: list[str]) -> str:
+    """The new run gets its own copy, so the source may be removed or go on training. Returns where it is from."""
+    found = checkpoints.latest_saved_step(source, notices.append)
     assert found is not None
-    notices.append(f"Starting from the weights of {source.path.name} at step {found:,}.")
+    notices.append(f"Starting from the weights of {source.name} at step {found:,}.")
     run.checkpoints.mkdir()
-    shutil.copyfile(source.checkpoint(found), run.inherited_checkpoint)
+    is_whole = checkpoints.is_sound(source.checkpoint(found))
+    shutil.copyfile(source.checkpoint(found) if is_whole else source.best_checkpoint, run.inherited_checkpoint)
+    return f"{source.name}@{found}"
 
 
 def is_done(run: RunDir) -> bool:
@@ -73,11 +76,25 @@ def saved_progress(run: RunDir, profile: Profile, notices: list[str]) -> Progres
     latest = run.progress.read() or Progress()
     if not profile.built_in:
         return latest
-    return replace(latest, step=checkpoints.newest_sound(run, notices.append) or 0, steps_per_second=0)
+    step = checkpoints.latest_saved_step(run, notices.append)
+    if step is None and latest.step:
+        raise UserError(
+            f"{run.name} had reached step {latest.step:,}, but {run.checkpoints} holds no checkpoint, so it would "
+            "begin again over its own curve. Restore a checkpoint, or start a new run with `rlaunch up`."
+        )
+    return replace(latest, step=step or 0, steps_per_second=0)
+
+
+def go_back_to(run: RunDir, since: Progress, launch: int) -> None:
+    """Training will cut the curve back to the checkpoint, so a longer curve is kept beside it."""
+    if since.step < (run.progress.read() or Progress()).step and run.metrics.exists():
+        shutil.copyfile(run.metrics, run.earlier_curve(launch))
+    checkpoints.ensure_checkpoint(run, since.step)
+    run.progress.write(since)
 
 
 def resume_point(run: RunDir, before: Profile, profile: Profile, notices: list[str]) -> Progress:
-    latest, saved, name = run.progress.read() or Progress(), saved_progress(run, profile, notices), run.path.name
+    latest, saved, name = run.progress.read() or Progress(), saved_progress(run, profile, notices), run.name
     if not profile.built_in:
         notices.append("Your scripts start again with the same {run_dir}, and load their own checkpoints.")
         return saved
@@ -85,6 +102,5 @@ def resume_point(run: RunDir, before: Profile, profile: Profile, notices: list[s
     if step >= (profile.steps or float("inf")) or (is_done(run) and same_goal and step >= latest.step):
         raise UserError(f"{name} is already at step {step:,}. Extend it: `rlaunch resume {name} --steps {2 * step}`.")
     notices.append(f"Resuming from step {step:,}; {max(latest.step - step, 0):,} steps were lost.")
-    if profile.agent.name == "r2d2":
-        notices.append(f"The replay buffer is not saved: learning goes on after {profile.replay.warm_up:,} new steps.")
+    notices += algorithm_of(profile.agent).resume_notices(profile)
     return saved

@@ -14,7 +14,7 @@ from rlaunch.common.signals import catch_signals
 from rlaunch.config.load import flag_overrides
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
-from rlaunch.launch import plan, start, warm_start
+from rlaunch.launch import plan, resuming, start, warm_start
 from rlaunch.launch.supervision import process_tree
 from rlaunch.machine import gpus
 from rlaunch.machine.cores import parse_cores, split_list, usable_core_count
@@ -64,7 +64,7 @@ class Queue:
     def _launch(self, index: int, job: Profile, devices: list[str]) -> RunDir:
         mask, mode = ",".join(devices) or None, self._runner.mode
         if run := self._folder.run(index):
-            return start.resume(run, flag_overrides({"--gpus": ("gpus", mask)}), mode).run
+            return resuming.resume(run, flag_overrides({"--gpus": ("gpus", mask)}), mode).run
         log_dir = Path(self._sweep.log_dir) if self._sweep.log_dir else None
         # Left alone, each of a script's runs would start a thread for every core.
         job = replace(job, gpus=mask, threads=job.threads or 1)

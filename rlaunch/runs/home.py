@@ -44,8 +44,12 @@ def tidy_name(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text).strip("-")[: MAX_NAME_LENGTH - 20] or "run"
 
 
+def is_valid_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and len(name) <= MAX_NAME_LENGTH and len(os.fsencode(name)) <= 200
+
+
 def check_name(name: str) -> None:
-    if not _NAME.fullmatch(name) or len(name) > MAX_NAME_LENGTH or len(os.fsencode(name)) > 200:
+    if not is_valid_name(name):
         raise UserError(
             f"'{name}' cannot name a run. Use up to {MAX_NAME_LENGTH} letters, digits, '-' and '_', "
             f"such as '{tidy_name(name)}'."
@@ -123,6 +127,8 @@ def _open(entry: Path) -> RunDir:
     if not entry.is_symlink():
         return RunDir(entry)
     target = entry.parent / entry.readlink()
+    if target.is_symlink():  # a live run's path is a link only while it stands in for the path before a rename
+        target = Path(os.path.realpath(target))
     return RunDir(target if os.path.exists(target) else _renamed(target) or target, entry.name)
 
 

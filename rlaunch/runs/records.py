@@ -1,6 +1,6 @@
 """The records in a run directory. A new field needs a default, so that older runs still open."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -78,6 +78,7 @@ class Job(Struct, frozen=True):
     login: str
     borrowed: bool = False
     over: bool = False
+    cluster: str | None = None  # empty for the local one. None leaves it to the caller's SLURM_CLUSTERS
 
 
 class Launch(Struct, frozen=True):
@@ -196,7 +197,7 @@ class BeforeResume(Struct, frozen=True):
     """The records that a `resume` replaced, so that one which fails can be undone."""
 
     manifest: Manifest
-    profile: dict[str, Any]
-    environ: dict[str, Any] | None
+    settings: dict[str, str | None]  # the text of each settings file, by its name
     outcome: Outcome
     progress: Progress | None
+    is_undone: bool = False

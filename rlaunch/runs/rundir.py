@@ -63,10 +63,11 @@ class RunDir:
 
         # The profile's `environ` outlives a launch, for `resume`. The rest goes when the run ends.
         self.profile_environ = Record(path / ".environ.json", dict[str, Any], private=True, durable=True)
+        self.settings_files = [self.profile.path, self.profile_environ.path, path / ".notify" / "settings.json"]
         self._private = path / "private"
         self.caller_environ = Record(self._private / "caller.json", dict[str, str], private=True)
         self.token = Record(self._private / "token.json", str, private=True)
-        self.before_resume = Record(self._state / "before-resume.json", BeforeResume, private=True)
+        self.before_resume = Record(path / ".before-resume.json", BeforeResume, private=True)
         self.meetings = self._private / "meetings"
 
     def spec(self, name: str) -> Record[Process]:

@@ -8,7 +8,7 @@ import typer
 from rlaunch.cli import options
 from rlaunch.common.errors import RunError
 from rlaunch.runs import home
-from rlaunch.runs.status import is_live
+from rlaunch.runs.status import is_elsewhere, is_live
 
 
 def clean(
@@ -28,8 +28,9 @@ def clean(
     from rlaunch.launch.removal import remove_run, size_on_disk
 
     named = [home.find_run(name, even_broken=True) for name in runs or []]
-    if live := [run.path.name for run in named if is_live(run)]:
-        raise RunError(f"{live[0]} is live, so nothing was removed. Stop it first: `rlaunch down {live[0]}`.")
+    for run in filter(is_live, named):
+        where = f" on {run.manifest().launches[-1].host}" if run.manifest_file.read() and is_elsewhere(run) else ""
+        raise RunError(f"{run.name} is live{where}, so nothing was removed. Stop it first: `rlaunch down {run.name}`.")
     ended = named or [run for run in home.all_runs() if not is_live(run)]
     for run in ended:
         print(f"{run.path}  ({decimal(size_on_disk(run))})")
@@ -41,6 +42,12 @@ def clean(
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             print("\nNothing was removed. --yes skips this question.")
             return
+    problems = []
     for run in ended:
-        remove_run(run)
-    print(f"Removed {len(ended)} run(s).")
+        try:
+            remove_run(run)
+        except (RunError, OSError) as error:
+            problems.append(f"{run.name} was not removed: {error}")
+    print(f"Removed {len(ended) - len(problems)} run(s).")
+    if problems:
+        raise RunError("\n".join(problems))

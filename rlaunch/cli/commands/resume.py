@@ -9,6 +9,7 @@ def resume(
     flags: options.RunFlags,
     run: options.Run = None,
     mode: options.Mode = None,
+    trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
     """Continue an ended run from its latest checkpoint.
@@ -18,7 +19,9 @@ def resume(
       rlaunch resume pong-a3c --steps 4e6 --workers 4
     """
     from rlaunch.cli.views import foreground
-    from rlaunch.launch import start
+    from rlaunch.cli.views.plan import announce_commands
+    from rlaunch.launch import resuming
 
     chosen = home.choose_run(run, prefer=lambda candidate: not is_live(candidate))
-    foreground.accompany(start.resume(chosen, flags.overrides(), mode), as_json)
+    planned = resuming.resume(chosen, flags.overrides(), mode, trust=trust, announce=announce_commands)
+    foreground.accompany(planned, as_json)

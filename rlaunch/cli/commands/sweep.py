@@ -40,7 +40,7 @@ def sweep(
     """
     from rlaunch.cli.views import sweep as sweep_view
     from rlaunch.config import load
-    from rlaunch.launch.start import choose_mode
+    from rlaunch.launch.executors import choose_mode
     from rlaunch.queue import sweep as sweeps
 
     changes = flags.overrides(env_id=env_id, seed=seed)

@@ -1,32 +1,89 @@
 """`rlaunch up`."""
 
-from typing import Annotated
+import shlex
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rlaunch.cli import options, output
 from rlaunch.common.errors import UserError
 from rlaunch.runs import home
+from rlaunch.runs.rundir import RunDir
+
+if TYPE_CHECKING:
+    from rlaunch.config.load import Override
+    from rlaunch.config.schema import Profile
+
+
+Name = Annotated[str | None, typer.Option(help="Default: the profile's or script's name, numbered if taken.")]
+Pdb = Annotated[bool, typer.Option("--pdb", help="Open a debugger where a process fails.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan and start nothing.")]
+
+
+@dataclass(frozen=True)
+class NewRunFlags:
+    """The flags that `up` and `run` share."""
+
+    name: Name = None
+    labels: options.Labels = None
+    mode: options.Mode = None
+    env_id: options.EnvId = None
+    log_dir: options.LogDir = None
+    seed: options.Seed = None
+    pdb: Pdb = False
+    dry_run: DryRun = False
+    as_json: options.Json = False
+
+    def overrides(self, flags: options.RunFlags, **more: object) -> list["Override"]:
+        from rlaunch.launch.executors import DEFAULT_MODE, executor_for
+
+        if (cluster := flags.slurm_overrides()) and not executor_for((self.mode or DEFAULT_MODE).lower()).on_cluster:
+            raise UserError(f"{cluster[0].flag} is for Slurm. Add --mode slurm, or leave it out.")
+        return flags.overrides(env_id=self.env_id, seed=self.seed, pdb=self.pdb, **more)
+
+
+def start_new_run(profile: "Profile", profile_name: str, new: NewRunFlags, source: RunDir | None = None) -> None:
+    from rlaunch.cli.views import foreground
+    from rlaunch.launch import start
+
+    log_dir, labels = options.absolute(new.log_dir), new.labels or []
+    planned = start.up(
+        start.Request(profile, profile_name, new.name, new.mode, log_dir, source, labels=labels), new.dry_run
+    )
+    if not new.dry_run:
+        foreground.accompany(planned, new.as_json)
+        return
+    from rlaunch.cli.views import plan as plan_view
+
+    if new.as_json:
+        output.print_json(plan_view.plan_json(planned))
+    else:
+        for notice in planned.notices:
+            output.note(notice)
+        print(plan_view.plan_text(planned))
+
+
+def refuse_a_script(profile: str) -> None:
+    if profile.endswith((".py", ".sh")):
+        command = shlex.join(["python" if profile.endswith(".py") else "bash", profile])
+        raise UserError(
+            f"{profile} is a script, not a profile. Run it with `rlaunch run -- {command}`, "
+            f"or several times with `rlaunch sweep --seeds 3 -- {command} --seed {{seed}}`."
+        )
 
 
 def up(
     profile: options.ProfileName,
     flags: options.RunFlags,
-    name: Annotated[str | None, typer.Option(help="Default: the profile's name, numbered if taken.")] = None,
-    mode: options.Mode = None,
-    env_id: options.EnvId = None,
-    log_dir: options.LogDir = None,
-    seed: options.Seed = None,
+    new: NewRunFlags,
     source: Annotated[
         str | None,
         typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
     ] = None,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Open a debugger where a process fails.")] = False,
     visualise: Annotated[
         bool, typer.Option("--visualise", "--visualize", help="Add a window in which the agent plays.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan and start nothing.")] = False,
-    as_json: options.Json = False,
 ) -> None:
     """Start a run, and return once it works.
 
@@ -37,26 +94,13 @@ def up(
       rlaunch up my-scripts.yaml --mode child
       rlaunch up pong-feudal --workers 64 --mode slurm --nodes 4
     """
-    from rlaunch.cli.views import foreground
-    from rlaunch.cli.views import plan as plan_view
     from rlaunch.config import load
-    from rlaunch.launch import start, warm_start
+    from rlaunch.launch import warm_start
 
-    path = load.locate(profile)
-    changes = flags.overrides(env_id=env_id, seed=seed, pdb=pdb, visualise=visualise)
-    if (cluster := flags.slurm_overrides()) and (mode or "").lower() != "slurm":
-        raise UserError(f"{cluster[0].flag} is for Slurm. Add --mode slurm, or leave it out.")
+    refuse_a_script(profile)
+    path, changes = load.locate(profile), new.overrides(flags, visualise=visualise)
     origin = None if source is None else home.find_run(source)
     loaded = load.load_profile(path, changes, tell=output.note)
     if origin:
         loaded = warm_start.with_layers_of(origin, loaded, changes, output.note)
-    request = start.Request(loaded, path.stem, name, mode, options.absolute(log_dir), origin)
-    planned = start.up(request, dry_run)
-    if not dry_run:
-        foreground.accompany(planned, as_json)
-    elif as_json:
-        output.print_json(plan_view.plan_json(planned))
-    else:
-        for notice in planned.notices:
-            output.note(notice)
-        print(plan_view.plan_text(planned))
+    start_new_run(loaded, path.stem, new, origin)

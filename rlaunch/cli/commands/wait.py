@@ -26,6 +26,6 @@ def wait(
     chosen, began = home.choose_run(run, prefer=is_live), time.monotonic()
     while is_live(chosen):
         if timeout is not None and time.monotonic() - began > timeout:
-            output.fail(f"{chosen.path.name} is still going after {timeout:g} s.", 124)
+            output.fail(f"{chosen.name} is still going after {timeout:g} s.", 124)
         time.sleep(0.2)
     foreground.finish(read_status(chosen), as_json)

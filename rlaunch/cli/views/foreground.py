@@ -13,8 +13,10 @@ from rlaunch.cli import output
 from rlaunch.cli.views import status as status_view
 from rlaunch.cli.views.following import Follower
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch.executors import executor_for
 from rlaunch.launch.shutdown import stop_run
 from rlaunch.launch.start import Planned
+from rlaunch.runs.rollback import restore_outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, is_live, read_status
 
@@ -60,28 +62,33 @@ def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
     return status
 
 
-def _stay(run: RunDir, follower: Follower, signals: list[int]) -> None:
+def _stay(planned: Planned, as_json: bool, signals: list[int]) -> None:
+    run, manifest = planned.run, planned.manifest
+    follower = Follower(run, None, sys.stderr if as_json else sys.stdout, len(manifest.launches) > 1)
+    is_announced = False
     try:
         while is_live(run) and not signals:
             follower.show()
+            if not is_announced and (keeper := run.keeper.read()) and keeper.working:  # only now can it save
+                output.note(f"Running {run.name}; Ctrl-C saves and stops it. {manifest.tensorboard or ''}")
+                is_announced = True
             follower.pause(interactive=True)
     finally:
-        stop_run(run, f"it got {signal.Signals(signals[0]).name}" if signals else "its output was closed")
+        reason = f"it got {signal.Signals(signals[0]).name}" if signals else "its output was closed"
+        stop_run(run, reason, by_keyboard=signals[:1] == [signal.SIGINT])
     with suppress(OSError):
         follower.show(finish=True)
 
 
 def accompany(planned: Planned, as_json: bool) -> None:
-    run, manifest = planned.run, planned.manifest
-    name = shlex.quote(manifest.name)
-    stops_on_hang_up = manifest.mode == "child" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # honour `nohup`
+    run, name = planned.run, shlex.quote(planned.run.name)
+    in_foreground = executor_for(planned.manifest.mode).in_foreground
+    stops_on_hang_up = in_foreground and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # honour `nohup`
     signals = catch_signals(STOP_SIGNALS if stops_on_hang_up else (signal.SIGINT, signal.SIGTERM))
     for notice in planned.notices:
         output.note(notice)
-    if manifest.mode == "child":
-        output.note(f"Running {name}; Ctrl-C saves and stops it. {manifest.tensorboard or ''}")
-        is_resumed = len(manifest.launches) > 1
-        _stay(run, Follower(run, None, sys.stderr if as_json else sys.stdout, is_resumed), signals)
+    if in_foreground:
+        _stay(planned, as_json, signals)
         status = read_status(run)
     else:
         status = _await_work(run, signals)
@@ -89,9 +96,13 @@ def accompany(planned: Planned, as_json: bool) -> None:
             stop_run(run, "its start was interrupted")
             finish(read_status(run), as_json)
             raise typer.Exit(128 + signals[0])
+    if status.state == "failed":
+        restore_outcome(run)
     for process in status.processes:
         if process.optional and process.cause:
             output.note(f"{process.name} {process.cause}, and the run does without. See {process.log}")
+        elif process.state == "failed" and not status.has_ended:
+            output.note(f"{process.name} {process.cause}, and the others go on. See {process.log}")
     if (
         planned.profile.gpus
         and planned.profile.device == "auto"

@@ -1,15 +1,18 @@
 """What `--dry-run` shows. Of the environment it shows only what cannot be a secret."""
 
+import re
 import shlex
 from typing import Any
 
+from rlaunch.cli import output
 from rlaunch.config.stored import public_settings
-from rlaunch.launch.executors.slurm import submit
+from rlaunch.launch.executors import executor_for
 from rlaunch.launch.plan import THREAD_VARIABLES, caller_environ
 from rlaunch.launch.start import HIDDEN, Planned
 from rlaunch.runs.marks import PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Process
 
+MAX_ANNOUNCED = 2
 _HARMLESS = {
     "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONFAULTHANDLER",
     "VIRTUAL_ENV", "CONDA_PREFIX", *THREAD_VARIABLES,
@@ -29,7 +32,6 @@ def _describe(process: Process, caller: dict[str, str]) -> dict[str, Any]:
 
 def plan_json(planned: Planned) -> dict[str, Any]:
     manifest, caller = planned.manifest, caller_environ()
-    submits = manifest.mode == "slurm" and not submit.borrowed_job()
     return {
         "name": manifest.name,
         "mode": manifest.mode,
@@ -41,7 +43,7 @@ def plan_json(planned: Planned) -> dict[str, Any]:
             _describe(process, caller) | {"node": manifest.nodes[member.node].name if manifest.nodes else None}
             for process, member in zip(planned.processes, manifest.members, strict=True)
         ],
-        "batch_script": submit.batch_script(planned.run, manifest, planned.profile) if submits else None,
+        "batch_script": executor_for(manifest.mode).batch_script(planned.run, manifest, planned.profile),
     }
 
 
@@ -60,3 +62,16 @@ def plan_text(planned: Planned) -> str:
         }
         lines += ["", process["name"], *(f"  {label:8} {value}" for label, value in facts.items() if value)]
     return "\n".join([*lines, "", plan["batch_script"].rstrip()] if plan["batch_script"] else lines)
+
+
+def announce_commands(planned: Planned) -> None:
+    needed = [process for process in planned.processes if not process.optional]
+    lines = [f"  {process.name}: {shlex.join(process.argv)}" for process in needed[:MAX_ANNOUNCED]]
+    # Beyond these, only a command that differs in more than its numbers is news.
+    seen = {re.sub(r"\d+", "", line) for line in lines}
+    for process in needed[MAX_ANNOUNCED:]:
+        if (shape := re.sub(r"\d+", "", line := f"  {process.name}: {shlex.join(process.argv)}")) not in seen:
+            seen.add(shape)
+            lines.append(line)
+    more = [f"  and {len(needed) - len(lines)} more like these"] * (len(lines) < len(needed))
+    output.note("\n".join([f"Starting in {planned.manifest.cwd}:", *lines, *more]))

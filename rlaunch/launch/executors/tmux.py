@@ -13,8 +13,8 @@ import libtmux
 from libtmux.exc import LibTmuxException
 
 from rlaunch.common.errors import RunError
-from rlaunch.launch.shutdown import close_tmux
 from rlaunch.launch.supervision.backend import BackendError
+from rlaunch.launch.supervision.clearing import close_tmux
 from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.launch.supervision.supervisor import fork_supervisor
 from rlaunch.launch.supervision.terminal import Pane

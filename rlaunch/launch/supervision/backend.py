@@ -3,8 +3,6 @@
 from typing import Protocol
 
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.records import Manifest
-from rlaunch.runs.rundir import RunDir
 
 
 class BackendError(Exception):
@@ -20,13 +18,3 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Remove that place, even if the run's directory no longer says where it is."""
-
-
-def backend_for(run: RunDir, manifest: Manifest) -> Backend:
-    if manifest.mode == "tmux":
-        from rlaunch.launch.executors.tmux import TmuxBackend
-
-        return TmuxBackend(run, manifest)
-    from rlaunch.launch.executors.detached import DetachedBackend
-
-    return DetachedBackend(run)

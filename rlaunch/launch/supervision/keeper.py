@@ -1,4 +1,4 @@
-"""One per run: has its pool keep a supervisor on each process, and decides when the run works and when it is over."""
+"""One per run: keeps a supervisor on each process, and decides when the run works and when it is over."""
 
 import os
 import signal
@@ -8,9 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch.executors import executor_for
 from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.backend import BackendError, backend_for
+from rlaunch.launch.supervision.anchor import Anchor
+from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.launch.supervision.liveness import Stillness
 from rlaunch.launch.supervision.pool import SupervisorPool
 from rlaunch.machine import ports
@@ -18,14 +21,18 @@ from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.records import KeeperRecord, ProcessRecord
+from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir
 
 if TYPE_CHECKING:
     from rlaunch.runs.script_metrics.progress import ScriptProgress
 
 
+GLITCH_SECONDS = 5.0
+
+
 class Pool(Protocol):
-    def tend(self, records: dict[str, ProcessRecord | None]) -> None:
+    def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
         """See that every process has a supervisor."""
 
     def dismiss(self) -> None:
@@ -35,22 +42,28 @@ class Pool(Protocol):
 class Keeper:
     def __init__(self, run: RunDir, pool: Pool, record: KeeperRecord) -> None:
         self.run, self.manifest, self._pool, self.record = run, run.manifest(), pool, record
-        self._steps = Stillness()
+        self._steps, self._failing, self.anchor = Stillness(), Stillness(), Anchor(run)
+        self._in_foreground = executor_for(self.manifest.mode).in_foreground
         self._next_write = 0.0
         self._script: ScriptProgress | None = None
         self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
 
     def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
         needed = [member for member in self.manifest.members if not member.optional]
-        finished = {name for name, record in records.items() if record and record.state == "finished"}
+        states = {name: record.state for name, record in records.items() if record}
+        # An independent process's failure is reported when the others have ended too.
+        failed = [m.name for m in needed if m.independent and states.get(m.name) == "failed"]
         deciding = [member.name for member in needed if member.main] or [member.name for member in needed]
-        if finished.issuperset(deciding):
+        if all(states.get(name) == "finished" or name in failed for name in deciding):
+            if failed and (first := records[failed[0]]):
+                others = f" ({', '.join(failed[1:])} failed too)" if failed[1:] else ""
+                self.run.end("failed", f"{failed[0]} {first.cause}{others}", first.error)
             self.run.end("finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished")
         # A built-in process that dies before training has begun will only die again.
         first_death_counts = self.manifest.built_in and not self.record.working
         for member in needed:
             record = records[member.name]
-            if record and record.cause and (record.state == "failed" or first_death_counts):
+            if record and record.cause and not member.independent and (record.state == "failed" or first_death_counts):
                 self.run.end("failed", f"{member.name} {record.cause}", record.error)
 
     def _is_working(self, records: dict[str, ProcessRecord | None]) -> bool:
@@ -58,7 +71,7 @@ class Keeper:
             if (record := records[member.name]) is None:
                 return False
             is_up = record.state in ("running", "finished") or (record.was_ready and not record.cause)
-            if not is_up and not (member.optional and record.cause):
+            if not is_up and not ((member.optional or member.independent) and record.cause):
                 return False
         if not self.manifest.built_in:
             return True
@@ -80,15 +93,25 @@ class Keeper:
             self._script = ScriptProgress(self.run, self.manifest.return_tag)
         return self._script is not None and self._script.update()
 
-    def tend(self) -> None:
+    def _look_despite_glitches(self) -> None:
+        """A shared file system may fail for a moment, and the run's folder may be in the middle of a rename."""
+        self.anchor.hold()
+        try:
+            self._look()
+            self._failing.observe(object())
+        except (OSError, RunError) as error:
+            if is_disk_full(error) or self._failing.observe(None) > GLITCH_SECONDS:
+                raise
+
+    def _look(self) -> None:
         self.manifest = self.run.manifest()  # `scale` changes its members
         records = {member.name: self.run.record(member.name).read() for member in self.manifest.members}
-        if self.manifest.mode == "child" and not self.manifest.launches[-1].launcher.is_alive():
+        if self._in_foreground and not self.manifest.launches[-1].launcher.is_alive():
             self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
         self._judge_end(records)
-        if self.run.outcome.path.exists():
+        if self.run.outcome.exists():
             return
-        self._pool.tend(records)
+        self._pool.replace_missing(records)
         debugging = any(record and record.state == "debugging" for record in records.values())
         working = self.record.working or debugging or self._is_working(records)
         if working != self.record.working or time.monotonic() >= self._next_write:
@@ -102,8 +125,8 @@ class Keeper:
         run = self.run
         try:
             run.keeper.write(self.record)
-            while not signals and not run.outcome.path.exists():
-                self.tend()
+            while not signals and not run.outcome.exists():
+                self._look_despite_glitches()
                 process_tree.reap()
                 time.sleep(0.25 if self.record.working else 0.02 + 0.001 * len(self.manifest.members))
         except BackendError as error:
@@ -117,6 +140,7 @@ class Keeper:
         with suppress(OSError):
             self.run.keeper.write(self.record)
         self._pool.dismiss()
+        undo_failed_resume(self.run)
         while self.follow_script():
             pass
 
@@ -125,11 +149,13 @@ def main() -> None:
     run, signals = RunDir(Path(os.environ[KEEPER_MARK])), catch_signals(STOP_SIGNALS)
     before = run.keeper.read()
     record = KeeperRecord(Identity.own(), working=bool(before and before.working))
-    keeper = Keeper(run, SupervisorPool(run, backend_for(run, run.manifest())), record)
+    manifest = run.manifest()
+    keeper = Keeper(run, SupervisorPool(run, executor_for(manifest.mode).backend(run, manifest)), record)
     keeper.keep(signals)
     if signals:
         run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
     keeper.close()
+    keeper.anchor.let_go()
 
 
 if __name__ == "__main__":

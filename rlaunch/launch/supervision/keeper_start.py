@@ -46,5 +46,6 @@ class KeeperGuard:
         keeper = self._run.keeper.read()
         if self._stillness.observe(modified(self._run.keeper.path)) > FROZEN_SECONDS and keeper:
             keeper.identity.signal(signal.SIGKILL)
-        with suppress(OSError):
-            start_keeper(self._run, os.environ)
+        if not (keeper and keeper.identity.is_alive()):
+            with suppress(OSError):
+                start_keeper(self._run, os.environ)

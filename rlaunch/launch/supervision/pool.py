@@ -3,8 +3,8 @@
 import signal
 from collections import defaultdict
 
-from rlaunch.launch.shutdown import shut_down
 from rlaunch.launch.supervision.backend import Backend
+from rlaunch.launch.supervision.clearing import shut_down
 from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modified
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import LogReader, last_error
@@ -39,11 +39,11 @@ class SupervisorPool:
             self._run.end("failed", f"the supervisor of {name} cannot start", error or None)
         return True
 
-    def tend(self, records: dict[str, ProcessRecord | None]) -> None:
+    def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
         missing = [name for name, record in records.items() if self._needs_supervisor(name, record)]
         if self._backend.was_closed():
             self._run.end("stopped", "its tmux session was closed")
-        if missing and not self._run.outcome.path.exists():
+        if missing and not self._run.outcome.exists():
             self.started |= self._backend.start(missing)
 
     def dismiss(self) -> None:

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,7 +27,7 @@ def adopt_orphans() -> None:
 
 
 def find_programs(
-    run_id: str, name: str | None = None, known: Iterable[Identity | None] = (), parent: int | None = None
+    run_id: str | None, name: str | None = None, known: Iterable[Identity | None] = (), parent: int | None = None
 ) -> list[Identity]:
     """The marked processes, the `known` ones and `parent`'s children, with all of their descendants.
 
@@ -39,7 +40,7 @@ def find_programs(
         if KEEPER_MARK in environ and RUN_MARK not in environ:
             continue
         children[process.info["ppid"]].append(process.pid)
-        if environ.get(RUN_MARK) == run_id and name in (None, environ.get(PROCESS_MARK)):
+        if run_id and environ.get(RUN_MARK) == run_id and name in (None, environ.get(PROCESS_MARK)):
             pending.append(process.pid)
     pending += children.pop(parent, [])
     found = set()
@@ -90,6 +91,15 @@ def reap() -> tuple[dict[int, int], bool]:
                 return codes, True
             codes[pid] = os.waitstatus_to_exitcode(status)
     return codes, False
+
+
+def child_pids(pid: int) -> list[int] | None:
+    """None where the system does not list them. This is far quicker than looking at every process."""
+    try:
+        lists = [path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:
+        return None
+    return [int(word) for words in lists for word in words.split()] if lists else None
 
 
 def children_of(parent: Identity) -> list[Identity]:

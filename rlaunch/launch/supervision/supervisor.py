@@ -6,14 +6,17 @@ import signal
 import subprocess
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from rlaunch.launch.supervision import process_tree
+from rlaunch.launch.supervision.anchor import Anchor
 from rlaunch.launch.supervision.keeper_start import KeeperGuard
 from rlaunch.launch.supervision.liveness import touch
 from rlaunch.launch.supervision.readiness import ReadinessProbe
+from rlaunch.launch.supervision.stopping import OrderlyStop
 from rlaunch.launch.supervision.terminal import Pane, Terminal
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs.files import try_lock
@@ -25,7 +28,6 @@ from rlaunch.runs.rundir import RunDir
 
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30.0
-LEFTOVER_GRACE_SECONDS = 2.0
 # A stalled program is shown as such at its timeout, and restarted at this multiple of it.
 STALL_PATIENCE = 1.5
 # Being killed from outside says less about a program than a crash does.
@@ -65,6 +67,9 @@ class Supervisor:
         self._next_chores = 0.0
         self._child: subprocess.Popen[bytes] | None = None
         self._has_children = True
+        # A user's script must not die unsaved with its supervisor: the next supervisor stops it in good order.
+        self._outlives_supervisor = not (process.ready.heartbeat or process.optional)
+        self._anchor = Anchor(run)
         self._wake, alarm = os.pipe()
         os.set_blocking(alarm, False)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
@@ -100,21 +105,28 @@ class Supervisor:
 
     def _is_dismissed(self) -> bool:
         """The run is over, or this process was scaled away, or the run's folder was deleted."""
-        return self.run.outcome.path.exists() or not self.run.spec(self.process.name).path.exists()
+        self._anchor.hold()
+        return self.run.outcome.exists() or not self.run.spec(self.process.name).exists()
 
     def _wait_for_others(self) -> None:
         for name in self.process.after:
             self.terminal.say(f"waiting for {name} to be ready")
             while not self._stop_signal:
                 other = self.run.record(name).read()
-                if (other and other.was_ready) or not self.run.spec(name).path.exists():
+                if (other and other.was_ready) or not self.run.spec(name).exists():
                     break
-                if other and other.state == "failed" and self.run.spec(name).require().optional:
+                if (
+                    other
+                    and other.state == "failed"
+                    and ((spec := self.run.spec(name).require()).optional or spec.independent)
+                ):
                     break
                 self._pause(0.1)
 
     def _prepare_child(self) -> None:
-        Terminal.take_control()
+        Terminal.take_foreground()
+        if self._outlives_supervisor:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if self.process.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.process.cores)
 
@@ -126,7 +138,7 @@ class Supervisor:
         self.terminal.reset()
         return subprocess.Popen(
             self.process.argv, env=env, cwd=self.process.cwd, stdin=device, stdout=device, stderr=device,
-            start_new_session=True, preexec_fn=self._prepare_child,
+            preexec_fn=self._prepare_child, pass_fds=[self.terminal.lifeline] * self._outlives_supervisor,
         )  # fmt: skip
 
     def _abort(self, program: Identity) -> None:
@@ -164,20 +176,32 @@ class Supervisor:
                 return Ending(f"did not {unmet} within {self.process.ready.timeout:g} s (ready.timeout)")
         return None
 
-    def _sweep(self, grace: float) -> None:
-        def find() -> list[Identity]:
-            run_id = self.process.env[RUN_MARK]
-            return process_tree.find_programs(run_id, self.process.name, [self.record.program], os.getpid())
+    def _find_programs(self) -> list[Identity]:
+        run_id = self.process.env[RUN_MARK]
+        return process_tree.find_programs(run_id, self.process.name, [self.record.program], os.getpid())
 
-        process_tree.sweep(find, grace, self._pause)
+    def _find_own_children(self) -> list[Identity]:
+        """Orphans come to us, so where we have no child, nothing is left."""
+        self._pause(0)
+        return self._find_programs() if self._has_children or not process_tree.ADOPTS_ORPHANS else []
+
+    def _stop_all(self, found: list[Identity], find: Callable[[], list[Identity]] | None = None) -> None:
+        process, outcome = self.process, self.run.outcome.read()
+        stop = OrderlyStop(
+            process.stop_signal, bool(outcome and outcome.by_keyboard), process.stop_timeout, self._pause
+        )
+        if stop.run(found, find or self._find_programs):
+            self.record.killed_after = process.stop_timeout
+            self.terminal.say(
+                f"{process.name} did not stop within {process.stop_timeout:g} s, so it was killed. "
+                "For more time to save, raise supervision.stop_timeout."
+            )
 
     def _clear_up(self, child: subprocess.Popen[bytes], program: Identity) -> None:
-        # The program goes first and alone: it may need its children while it saves its work.
-        process_tree.terminate([program], self.process.stop_timeout, self._pause)
+        is_alone = process_tree.child_pids(os.getpid()) == [child.pid] and process_tree.child_pids(child.pid) == []
+        self._stop_all([program] if is_alone else self._find_own_children(), self._find_own_children)
         while child.returncode is None:
             self._pause(0.05)
-        if self._has_children or not process_tree.ADOPTS_ORPHANS:
-            self._sweep(min(self.process.stop_timeout, 10 if self._stop_signal else LEFTOVER_GRACE_SECONDS))
         self.terminal.drain()
 
     def _run_once(self) -> Ending:
@@ -186,7 +210,7 @@ class Supervisor:
         except (OSError, subprocess.SubprocessError) as error:
             return Ending(f"could not start: {error}. Check its `command` and `cwd`")
         self.record.program = program = Identity.of(child.pid)
-        self.record.exit_code = None
+        self.record.exit_code = self.record.killed_after = None
         self._set_state("starting")
         ending = self._watch(child, program)
         had_started = self.record.state != "starting"
@@ -225,7 +249,7 @@ class Supervisor:
         interrupted = self.record.state not in ("waiting", "restarting")
         self._set_state("restarting" if interrupted else self.record.state)
         if self.record.program:
-            self._sweep(self.process.stop_timeout)
+            self._stop_all(self._find_programs())
         if interrupted and not self._goes_on_after(Ending("lost its supervisor", strike=KILL_STRIKE)):
             return
         self._pause(0)

@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import select
+import signal
 import termios
 import time
 import tty
@@ -16,7 +17,7 @@ from rlaunch.runs.rundir import RunDir
 
 RECENT_BYTES = 32 * 1024
 _DEBUGGER_PROMPT = re.compile(rb"(\(+Pdb\+*\)+|ipdb>) ")
-_INPUT_FLAGS, _OUTPUT_FLAGS = 0, 1
+_INPUT_FLAGS, _OUTPUT_FLAGS, _CONTROL_KEYS = 0, 1, 6
 
 
 class Pane(NamedTuple):
@@ -34,9 +35,14 @@ class Terminal:
 
         self._master, self.device = os.openpty()
         os.set_blocking(self._master, False)
+        # The terminal belongs to the supervisor's session. If it were the program's, a shell's exit would hang it
+        # up under the trainer, and macOS would revoke it before the next start.
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        fcntl.ioctl(self.device, termios.TIOCSCTTY, 0)
         self._modes = termios.tcgetattr(self.device)
         self._modes[_OUTPUT_FLAGS] &= ~termios.ONLCR  # logs get plain newlines; the pane adds returns
         self._modes[_INPUT_FLAGS] &= ~termios.IXON  # a stray Ctrl-S must not freeze training
+        self._modes[_CONTROL_KEYS][termios.VSUSP] = bytes([os.fpathconf(self.device, "PC_VDISABLE")])  # nor Ctrl-Z
 
         with suppress(OSError):
             os.mkfifo(run.keyboard(process.name), 0o600)
@@ -62,10 +68,17 @@ class Terminal:
         with suppress(OSError, termios.error):
             termios.tcsetwinsize(self._master, termios.tcgetwinsize(0) if self.has_pane else (24, 120))
 
+    @property
+    def lifeline(self) -> int:
+        """While a program holds this descriptor, it can go on printing after its supervisor was killed."""
+        return self._master
+
     @staticmethod
-    def take_control() -> None:
-        """In the new program's process: become its controlling terminal, as pdb and Ctrl-C need."""
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    def take_foreground() -> None:
+        """In the new program's process: get the terminal's keys, as pdb and Ctrl-C need."""
+        os.setpgid(0, 0)
+        os.tcsetpgrp(0, os.getpid())
+        signal.signal(signal.SIGTTOU, signal.SIG_DFL)
 
     @property
     def is_at_debugger_prompt(self) -> bool:

@@ -16,8 +16,8 @@ from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch import start
 from rlaunch.launch.executors.slurm import allocation
 from rlaunch.launch.executors.slurm.submit import outside_job, step_argv
-from rlaunch.launch.shutdown import MARGIN_SECONDS, longest_stop
 from rlaunch.launch.supervision import process_tree
+from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch.supervision.keeper import Keeper
 from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.runs import jobs
@@ -68,7 +68,7 @@ class NodeRunners:
         self._record.lost_nodes.append(node)
         print(f"{node} was lost, so its processes move to the other nodes.", flush=True)
 
-    def tend(self, records: dict[str, ProcessRecord | None]) -> None:
+    def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
         for node in self._nodes:
             if node in self._record.lost_nodes or (node in self._agents and self._agents[node][0].is_alive()):
                 continue

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch.executors.slurm.allocation import node_of
 from rlaunch.launch.executors.slurm.submit import outside_job
-from rlaunch.launch.shutdown import MARGIN_SECONDS, longest_stop
 from rlaunch.launch.supervision import process_tree
+from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch.supervision.pool import SupervisorPool
 from rlaunch.launch.supervision.supervisor import Placement, fork_supervisor
 from rlaunch.machine.gpus import MASK, masked_gpus
@@ -66,7 +66,7 @@ def main(path: str, node: str) -> None:
     process_tree.adopt_orphans()
     try:
         while not signals and not run.outcome.path.exists() and (names := _placed_here(run, node)) is not None:
-            supervisors.tend({name: run.record(name).read() for name in names})
+            supervisors.replace_missing({name: run.record(name).read() for name in names})
             process_tree.reap()
             time.sleep(0.5)
     finally:
