@@ -17,6 +17,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.doctor import cluster, hardware, interpreter, live
 from rlaunch.doctor.check import Check, fail, ok, warn
 from rlaunch.doctor.learning import curve_checks
+from rlaunch.doctor.script_curve import script_curve_checks
 from rlaunch.launch import start
 from rlaunch.launch.executors import executor_for
 from rlaunch.machine.python import NoInterpreterError
@@ -91,8 +92,7 @@ def _profile_checks(profile: Profile, log_dir: Path | None, mode: str | None) ->
 def _run_checks(run: RunDir, changes: list[load.Override], trust: bool) -> Iterator[Check]:
     status, manifest, profile = read_status(run), run.manifest(), stored_profile(run, with_environ=True)
     yield from live.state_checks(run, status)
-    if profile.built_in or profile.metrics:
-        yield from curve_checks(run, profile)
+    yield from curve_checks(run, profile) if profile.built_in else script_curve_checks(run, profile, status.has_ended)
     specs = [spec for member in manifest.members if (spec := run.spec(member.name).read())]
     if status.state in ("queued", "elsewhere"):
         return

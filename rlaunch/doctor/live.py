@@ -22,10 +22,6 @@ def state_checks(run: RunDir, status: RunStatus) -> Iterator[Check]:
         yield ok("run", detail)
     if status.has_ended and (left := [process.name for process in status.processes if process.pid]):
         yield fail("leftovers", f"{', '.join(left)} outlived the run", "rlaunch down RUN")
-    tag, progress = run.manifest().return_tag, run.progress.read()
-    if tag and progress and progress.scalars and tag not in progress.scalars:
-        detail = f"the script has not written '{tag}', only {', '.join(sorted(progress.scalars)[:20])}"
-        yield warn("metrics", detail, "rlaunch up PROFILE --set metrics.tag=TAG")
 
 
 def _process_check(run: RunDir, process: ProcessStatus) -> Check:

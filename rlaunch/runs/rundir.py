@@ -9,6 +9,7 @@ from typing import Any
 
 from rlaunch.common.errors import RunError
 from rlaunch.runs.files import Record
+from rlaunch.runs.progress import ProgressRecord
 from rlaunch.runs.records import (
     RUN_FORMAT,
     BeforeResume,
@@ -21,7 +22,6 @@ from rlaunch.runs.records import (
     Outcome,
     Process,
     ProcessRecord,
-    Progress,
     TmuxRecord,
     TraceRequest,
 )
@@ -36,7 +36,7 @@ class RunDir:
         self.manifest_file = Record(path / "run.json", Manifest, durable=True)
         self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
         self.outcome = Record(path / "outcome.json", Outcome)
-        self.progress = Record(path / "progress.json", Progress)
+        self.progress = ProgressRecord(path / "progress.json")
         self.held_out = Record(path / "held-out.json", HeldOut)
         self.job = Record(path / "job.json", Job, durable=True)
         self.labels = Record(path / "labels.json", list[str], durable=True)

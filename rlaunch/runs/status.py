@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from rlaunch.common.errors import RunError
 from rlaunch.runs.presence import Elsewhere, Presence, is_queued, presence_of
+from rlaunch.runs.progress import NonFinite, non_finite_name
 from rlaunch.runs.records import END_STATES, Heartbeat, Job, Manifest, Member, ProcessRecord, Progress
 from rlaunch.runs.rundir import RunDir
 
@@ -56,6 +57,7 @@ class RunStatus(Struct):
     started: float = 0
     task: str | None = None
     host: str | None = None
+    non_finite_return: NonFinite | None = None  # tells a diverged return from none, since both are null in JSON
 
     @property
     def has_ended(self) -> bool:
@@ -171,5 +173,6 @@ def read_status(run: RunDir) -> RunStatus:
         labels=run.labels.read() or [],
         started=manifest.launches[0].time,
         task=manifest.task,
+        non_finite_return=non_finite_name(progress.mean_return),
         host=manifest.launches[-1].host,
     )

@@ -6,7 +6,7 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
@@ -23,10 +23,7 @@ from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.records import KeeperRecord, ProcessRecord
 from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir
-
-if TYPE_CHECKING:
-    from rlaunch.runs.script_metrics.progress import ScriptProgress
-
+from rlaunch.runs.script_metrics.follower import ScriptFollower
 
 GLITCH_SECONDS = 5.0
 
@@ -45,7 +42,7 @@ class Keeper:
         self._steps, self._failing, self.anchor = Stillness(), Stillness(), Anchor(run)
         self._in_foreground = executor_for(self.manifest.mode).in_foreground
         self._next_write = 0.0
-        self._script: ScriptProgress | None = None
+        self._script = None if self.manifest.built_in else ScriptFollower(run)
         self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
 
     def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
@@ -85,14 +82,6 @@ class Keeper:
             return False
         return self._steps.observe(object() if debugging else progress and (progress.step, progress.updates)) > timeout
 
-    def follow_script(self) -> bool:
-        """Whether the user's script has written new events."""
-        if self.manifest.return_tag and self._script is None:
-            from rlaunch.runs.script_metrics.progress import ScriptProgress
-
-            self._script = ScriptProgress(self.run, self.manifest.return_tag)
-        return self._script is not None and self._script.update()
-
     def _look_despite_glitches(self) -> None:
         """A shared file system may fail for a moment, and the run's folder may be in the middle of a rename."""
         self.anchor.hold()
@@ -118,7 +107,8 @@ class Keeper:
             self._next_write = time.monotonic() + 1
             self.record.working, self.record.stalled = working, self._is_stalled(debugging)
             self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
-            self.follow_script()
+        if self._script:
+            self._script.update(records)
 
     def keep(self, signals: list[int]) -> None:
         """Until the run has an outcome, or a signal comes."""
@@ -140,9 +130,9 @@ class Keeper:
         with suppress(OSError):
             self.run.keeper.write(self.record)
         self._pool.dismiss()
+        if self._script:
+            self._script.finish()
         undo_failed_resume(self.run)
-        while self.follow_script():
-            pass
 
 
 def main() -> None:
