@@ -77,7 +77,7 @@ def _untracked_source(root: Path, paths: list[str]) -> list[str]:
 
 
 def _in_repository(root: Path, named: list[Path]) -> Listing:
-    commit = (_git(root, "rev-parse", "--verify", "HEAD") or [None])[0]
+    commit = next(iter(_git(root, "rev-parse", "--verify", "HEAD") or []), None)
     tracked = _git(root, "ls-files", "-z", "--recurse-submodules") or []
     others = _git(root, "ls-files", "-z", "--others", "--exclude-standard") or []
     for repository in [path for path in others if path.endswith("/")]:  # git does not look into another's folder
