@@ -76,7 +76,7 @@ class Cli:
         return done.stderr
 
     def json(self, *arguments, **options):
-        return json.loads(self.run(*arguments, "--json", **options).stdout)
+        return json.loads(self.run(arguments[0], "--json", *arguments[1:], **options).stdout)
 
     def spawn(self, *arguments, env=None, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options

@@ -140,6 +140,9 @@ def is_recorded(run: RunDir) -> bool:
 def record_run(run: RunDir) -> RunDir:
     """List a run that was copied or moved here, so that `status` and `down` find it. It may get a new name."""
     if entries := _index_entries(run):
+        if not entries[0].exists():  # it was found by the name that it once had
+            entries[0].unlink()
+            entries[0].symlink_to(run.path)
         return RunDir(run.path, entries[0].name)
     _index().mkdir(parents=True, exist_ok=True)
     former = Path(run.manifest().launches[-1].dir)
