@@ -1,129 +1,34 @@
-"""Seeded kills and freezes of workers, the server and supervisors in a live run. Exits with 1 on any harm."""
+"""Seeded kills and freezes in all three loops, in users' own scripts and in a sweep. Exits with 1 on any harm."""
 
 import argparse
-import json
-import random
-import signal
 import sys
-import time
-from collections import defaultdict
-from statistics import median
 
-import psutil
-from common import private_home, processes_of, rlaunch, up
+from soak_agents import soak_agent
+from soak_scripts import soak_scripts, soak_sweep
 
-from rlaunch.runs.checkpoints import is_sound
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import read_status
-
-# Short timeouts, so that 200 faults take minutes. A fault every few seconds is rightly a crash loop by default.
-SETTINGS = [
-    *("target_return=null", "steps=1e9", "tensorboard=false", "htop=false", "checkpoints.every_seconds=1"),
-    *("supervision.stall_timeout=2", "supervision.healthy_after=1", "supervision.max_restarts=50"),
-]
-RECOVERY_LIMIT_SECONDS = 120
-
-
-def victims(run: RunDir) -> dict[str, list[Identity]]:
-    found = defaultdict(list)
-    for name, record in sorted(run.records().items()):
-        assert record.program
-        found["server" if name in ("ps", "learner") else "worker"].append(record.program)
-        found["supervisor"].append(record.supervisor)
-    return found | {"keeper": [run.keeper.require().identity]}
-
-
-def recent_speed(run: RunDir) -> float:
-    """Between the next two reports of progress."""
-    marks = [(0.0, run.progress.require())]
-    deadline = time.monotonic() + 2
-    while len(marks) < 3 and time.monotonic() < deadline:
-        if (progress := run.progress.require()) != marks[-1][1]:
-            marks.append((time.monotonic(), progress))
-        time.sleep(0.02)
-    return (marks[2][1].step - marks[1][1].step) / (marks[2][0] - marks[1][0]) if len(marks) == 3 else 0
-
-
-def is_frozen(identity: Identity) -> bool:
-    """Not merely alive: tmux itself wakes a supervisor that was stopped in one of its panes."""
-    try:
-        return identity.is_alive() and psutil.Process(identity.pid).status() == psutil.STATUS_STOPPED
-    except psutil.NoSuchProcess:
-        return False
-
-
-def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tuple[float, bool]:
-    """Seconds until all is back, and whether steps then come at 80% of the first speed."""
-    began, slow_tries = time.monotonic(), 0
-    while time.monotonic() - began < RECOVERY_LIMIT_SECONDS:
-        status = read_status(run)
-        if status.has_ended:
-            sys.exit(f"The run ended: {status.reason}\n{status.error}")
-        are_back = all(p.state == "running" and p.pid for p in status.processes)
-        are_tended = all(identity.is_alive() for group in victims(run).values() for identity in group)
-        if are_back and are_tended and not any(map(is_frozen, struck)):
-            seconds, speed = time.monotonic() - began, recent_speed(run)
-            slow_tries += 1
-            if speed >= 0.8 * full_speed or (speed > 0 and slow_tries >= 3):
-                return seconds, speed >= 0.8 * full_speed
-        time.sleep(0.1)
-    sys.exit(f"No recovery within {RECOVERY_LIMIT_SECONDS} s:\n{rlaunch('status', run.path.name)}")
+# How many of each thousand faults a part gets. An agent's process takes seconds to start again.
+SHARES = {"cartpole-a3c": 100, "cartpole-ppo": 100, "cartpole-r2d2": 100, "scripts": 550, "sweep": 150}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--burst", type=int, default=6, help="the most faults before the run is left to recover")
+    parser.add_argument("parts", nargs="*", default=list(SHARES), help=f"any of {', '.join(SHARES)}; default: all")
+    parser.add_argument("--faults", type=int, default=1000, help="over all five parts")
+    parser.add_argument("--burst", type=int, default=6, help="the most faults before a run is left to recover")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--profile", default="cartpole-a3c", help="or cartpole-ppo, or cartpole-r2d2")
     parser.add_argument("--mode", default="nohup")
-    options = parser.parse_args()
-    dice, recoveries, counts = random.Random(options.seed), defaultdict(list), defaultdict(int)
-    with private_home():
-        run = up(options.profile, "--seed", options.seed, "-m", options.mode, *(f"--set={s}" for s in SETTINGS))
-        full_speed, newest = median(recent_speed(run) for _ in range(3)), 0
-        slow_bursts = 0
-        first_return = read_status(run).mean_return
-        while (left := options.faults - sum(counts.values())) > 0:
-            groups = victims(run)
-            everyone = [(kind, identity) for kind, group in groups.items() for identity in group]
-            weights = [1 if kind in ("supervisor", "keeper") else 3 for kind, _ in everyone]
-            chosen = list(dict.fromkeys(dice.choices(everyone, weights, k=2 * options.burst)))
-            chosen = chosen[: min(left, options.burst)]
-            are_all_struck = sum(kind in ("supervisor", "keeper") for kind, _ in chosen) > len(groups["supervisor"])
-            # With the keeper and every supervisor gone, no one is left to bring the others back.
-            chosen = [victim for victim in chosen if victim != everyone[-1]] if are_all_struck else chosen
-            faults = []
-            for kind, identity in chosen:
-                freezes = dice.random() < 0.15
-                identity.signal(signal.SIGSTOP if freezes else signal.SIGKILL)
-                faults.append(f"{'frozen' if freezes else 'killed'} {kind}")
-                counts[faults[-1]] += 1
-                time.sleep(dice.random() * 0.2)
-            frozen = {fault.split()[1] for fault in faults if fault.startswith("frozen")}
-            worst = "a frozen supervisor or keeper" if frozen & {"supervisor", "keeper"} else "a frozen program"
-            seconds, is_fast = await_recovery(run, [identity for _, identity in chosen], full_speed)
-            slow_bursts += not is_fast
-            print(f"{sum(counts.values())} faults; back after {seconds:.1f} s from {', '.join(faults)}", flush=True)
-            recoveries[worst if frozen else "only kills"].append(seconds)
-            latest = run.saved_steps()[0]
-            if latest < newest or not is_sound(run.checkpoint(latest)):
-                sys.exit(f"A checkpoint was lost: step {newest} was saved, and now {latest} is the newest.")
-            newest = latest
-        rlaunch("down")
-        survivors = processes_of(run)
-        score = json.loads(rlaunch("eval", "--episodes", 20, "--json"))["mean_return"]
-    print(", ".join(f"{count} {fault}" for fault, count in sorted(counts.items())))
-    for burst, seconds in recoveries.items():
-        print(
-            f"{len(seconds)} bursts with {burst}: full speed after {median(seconds):.1f} s, at most {max(seconds):.1f}"
-        )
-    print(f"After {slow_bursts} bursts the run came back at under 80% of its first speed.")
-    print(
-        f"Return {first_return or 0:.0f} at the first fault and {score:.0f} at step {newest:,}; left over: {survivors}"
-    )
-    sys.exit(bool(survivors) or score < 400)
+    options, harmed = parser.parse_args(), []
+    for part in options.parts:
+        total = SHARES[part] * options.faults // 1000
+        print(f"{part}: {total} faults", flush=True)
+        if part == "scripts":
+            is_sound = soak_scripts(total, options.burst, options.seed, options.mode)
+        elif part == "sweep":
+            is_sound = soak_sweep(total, options.seed, options.mode)
+        else:
+            is_sound = soak_agent(part, total, options.burst, options.seed, options.mode)
+        harmed += [part] * (not is_sound)
+    sys.exit(f"Harm in: {', '.join(harmed)}" if harmed else 0)
 
 
 if __name__ == "__main__":

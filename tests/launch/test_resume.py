@@ -46,8 +46,8 @@ def test_a_resume_that_fails_changes_nothing(cli):
 def test_a_resume_that_works_changes_every_key(cli):
     cli.up(cli.profile(settings={"environ": {"A": "1"}, "tensorboard": False}, job=SLEEP), "--seed", 1)
     cli.run("down")
-    changes = ("seed=2", "metrics.tag=score", "metrics.stall_timeout=1", "environ=null")
+    changes = ("seed=2", "metrics.tag=score", "metrics.stall_timeout=1", "environ.A=2")
     assert cli.json("resume", *(f"--set={change}" for change in changes))["seed"] == 2
     cli.until(lambda status: status["state"] == "stalled")
-    assert cli.dir().manifest().return_tag == "score" and "A" not in cli.dir().spec("job").read().env
-    assert stored_profile(cli.dir(), with_environ=True).environ == {}
+    assert cli.dir().manifest().return_tag == "score" and cli.dir().spec("job").read().env["A"] == "2"
+    assert stored_profile(cli.dir(), with_environ=True).environ == {"A": "2"}
