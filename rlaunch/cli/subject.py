@@ -26,7 +26,7 @@ def find_sweep(name: str) -> Subject | None:
     from rlaunch.queue import sweep
 
     folder = sweep.existing(name)
-    return folder and Subject(folder.runs, name, folder.is_running)
+    return Subject(folder.runs, name, folder.is_running) if folder else None
 
 
 def find(name: str | None) -> Subject:
