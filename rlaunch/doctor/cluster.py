@@ -9,7 +9,6 @@ from rlaunch.doctor.check import Check, fail, ok, warn
 from rlaunch.launch.executors.slurm import submit
 from rlaunch.launch.start import Planned
 from rlaunch.machine.gpus import MASK
-from rlaunch.runs.jobs import slurm
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus
 
@@ -19,7 +18,7 @@ def submission_check(planned: Planned) -> Check:
         return ok("slurm", f"it would run in the allocation of job {job_id}")
     try:
         script = submit.batch_script(planned.run, planned.manifest, planned.profile)
-        slurm("sbatch", "--test-only", input=script, env=submit.outside_job(os.environ))
+        submit.sbatch(planned.manifest, planned.profile, os.environ, "--test-only", script=script)
     except RunError as error:
         return fail("slurm", " ".join(str(error).split()), "sinfo -o '%P %D %c %m %G %l'  # then ask for what it has")
     return ok("slurm", f"sbatch accepts the job: {len(planned.manifest.nodes)} node(s), {planned.manifest.cores} cores")

@@ -10,6 +10,12 @@ from harness import ENDLESS, LEAN, SLEEP, eventually, python
 
 pytestmark = pytest.mark.xdist_group("slurm")
 ON_TWO_NODES = ["--mode", "slurm", "--nodes", 2, "--name", "run"]
+# As a user's shell may export them. Each would change a run's job, or hide it.
+USERS_HABITS = {
+    "SBATCH_JOB_NAME": "mine", "SBATCH_ARRAY_INX": "0-2", "SBATCH_NO_REQUEUE": "1", "SBATCH_WAIT": "1",
+    "SBATCH_SIGNAL": "KILL@1", "SBATCH_EXPORT": "NONE", "SBATCH_TIMELIMIT": "77", "SQUEUE_NAMES": "mine",
+    "SQUEUE_STATES": "PD", "SQUEUE_PARTITION": "urgent", "SCANCEL_NAME": "mine", "SCANCEL_INTERACTIVE": "true",
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +33,7 @@ def cluster():
 @pytest.fixture
 def login(cluster, cli):
     """Commands run as on a login node, where no process of a job can be seen."""
-    cli.env |= cluster.env
+    cli.env |= cluster.env | USERS_HABITS
     cli.prefix = [*cluster.network.enter, "unshare", "--pid", "--fork", "--mount-proc"]
     cluster.until_idle()
     return cli
@@ -134,7 +140,7 @@ while True: server.accept()[0].sendall(b"hello")
 CLIENT = """
 import json, os, socket, sys, time
 greeting = socket.create_connection((sys.argv[1], int(sys.argv[2]))).recv(9).decode()
-print(json.dumps([greeting, os.environ["SLURMD_NODENAME"], os.environ["CUDA_VISIBLE_DEVICES"], os.environ["MINE"]]))
+print(json.dumps([greeting, os.environ["SLURMD_NODENAME"], *map(os.getenv, sys.argv[3:])]))
 time.sleep(600)
 """
 
@@ -146,19 +152,22 @@ def test_own_scripts_find_each_other_and_share_each_nodes_gpus(cluster, login):
         )
         return json.loads(lines[-1])
 
-    address = ("{host.learner}", "{port.learner}")
+    address, shown = ("{host.learner}", "{port.learner}"), ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MINE")
     profile = login.profile(
         learner={"command": python(SERVER, *address), "gpus": 0, "ready": {"port": "learner"}},
-        actor={"command": python(CLIENT, *address), "count": "{workers}", "gpus": 1, "after": ["learner"]},
+        actor={"command": python(CLIENT, *address, *shown), "count": "{workers}", "gpus": 1, "after": ["learner"]},
     )
     odd, comment = login.folder / 'it\'s %j $(touch x) "here"', 'a "b" \\ # $(c)'
     options = ["--gpus-per-node", 2, "--log-dir", odd, f"--slurm-option=--comment={shlex.quote(comment)}"]
-    login.run("up", profile, *ON_TWO_NODES, "-w", 3, *options, env={"CUDA_VISIBLE_DEVICES": "7", "MINE": "kept"})
+    environ = {"CUDA_VISIBLE_DEVICES": "7", "MINE": "kept", "SBATCH_GRES": "gpu:1", "SBATCH_GPUS_PER_NODE": "1"}
+    login.run("up", profile, *ON_TWO_NODES, "-w", 3, *options, env=environ)
     status_when(login, lambda status: status["state"] == "running")
     assert [said(index) for index in range(3)] == [
-        ["hello", *place, "kept"] for place in (("n2", "0"), ("n1", "0"), ("n2", "1"))
+        ["hello", *place, "PCI_BUS_ID", "kept"] for place in (("n2", "0"), ("n1", "0"), ("n2", "1"))
     ]
     assert cluster.run("squeue", "-h", "-o", "%k") == comment
+    assert cluster.run("squeue", "-h", "-o", "%l") == "1:17:00", "a variable holds where the run asks for nothing"
+    assert "Requeue=1" in cluster.run("scontrol", "show", "job", login.dir().job.read().id)
     login.run("scale", "--workers", 1)
     assert places(login.json("status", "run")) == {"learner": "n1", "actor-0": "n2"}
     login.run("down")
@@ -174,13 +183,13 @@ def test_an_existing_allocation_is_used_and_a_sweep_queues_its_runs(cluster, log
     login.prefix = cluster.network.enter  # what these start must outlive the command
     where = python("import os; print(os.environ['SLURM_JOB_ID'], os.environ['SLURMD_NODENAME'])")
     profile = login.profile(job={"command": where, "count": 2})
-    job = cluster.run("sbatch", "--parsable", "--nodes=2", "--output=/dev/null", "--wrap=sleep 120")
+    # The last task of an array has the id of the whole array.
+    job = cluster.run("sbatch", "--parsable", "--array=0-1", "--nodes=2", "--output=/dev/null", "--wrap=sleep 120")
     try:
-        eventually(lambda: cluster.run("squeue", "-h", "-o", "%T") == "RUNNING")
+        eventually(lambda: cluster.run("squeue", "-h", "-o", "%T").split() == ["RUNNING"] * 2)
         login.run("up", profile, "--mode", "slurm", "--name", "run", env={"SLURM_JOB_ID": job})
-        assert (
-            login.json("wait")["state"] == "finished" and cluster.run("squeue", "-h", "-o", "%i %T") == f"{job} RUNNING"
-        )
+        assert login.json("wait")["state"] == "finished"
+        assert cluster.run("squeue", "-h", "-o", "%T").split() == ["RUNNING"] * 2
         assert [f"{job} n{index + 1}" in login.dir().log(f"job-{index}").read_text() for index in range(2)] == [
             True
         ] * 2

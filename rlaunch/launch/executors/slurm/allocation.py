@@ -4,23 +4,29 @@ import re
 
 from rlaunch.common.errors import RunError
 from rlaunch.machine.network import address_towards
-from rlaunch.runs.jobs import slurm
-from rlaunch.runs.records import Member, Node
+from rlaunch.runs import jobs
+from rlaunch.runs.records import Job, Member, Node
 
 
-def node_names(job_id: str) -> list[str]:
+def _field(job: Job, wanted: str) -> str:
+    if not (value := jobs.field(job, wanted)):
+        raise RunError(f"Slurm lists no nodes for job {job.id}. If its allocation has ended, unset SLURM_JOB_ID")
+    return value
+
+
+def node_names(job: Job) -> list[str]:
     """Those that the job still has."""
-    return slurm("scontrol", "show", "hostnames", slurm("squeue", "-h", "-j", job_id, "-o", "%N")).split()
+    return jobs.command_for(job, "scontrol", "show", "hostnames", _field(job, "%N")).split()
 
 
-def core_count(job_id: str) -> int:
-    return int(slurm("squeue", "-h", "-j", job_id, "-o", "%C"))
+def core_count(job: Job) -> int:
+    return int(_field(job, "%C"))
 
 
-def nodes_of(job_id: str, own: str | None = None) -> list[Node]:
+def nodes_of(job: Job, own: str | None = None) -> list[Node]:
     """The caller's `own` node comes first. A node's name need not resolve, so its address comes from Slurm."""
-    names = sorted(node_names(job_id), key=lambda name: name != own)
-    described = slurm("scontrol", "-o", "show", "node", ",".join(names))
+    names = sorted(node_names(job), key=lambda name: name != own)
+    described = jobs.command_for(job, "scontrol", "-o", "show", "node", ",".join(names))
     addresses = dict(re.findall(r"(?m)^NodeName=(\S+) .*?\bNodeAddr=(\S+)", described))
     if own and len(names) > 1:
         try:

@@ -1,4 +1,4 @@
-"""A job's first process: plans the run onto the nodes that it got, keeps it, and has it requeued in time."""
+"""A job's first process. It plans the run onto the job's nodes, is its keeper, and requeues it in time."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from rlaunch.common.errors import RunError, UserError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch import start
 from rlaunch.launch.executors.slurm import allocation
-from rlaunch.launch.executors.slurm.submit import outside_job, step_argv
+from rlaunch.launch.executors.slurm.submit import step_argv, step_environ
 from rlaunch.launch.supervision import process_tree
 from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch.supervision.keeper import Keeper
@@ -31,12 +31,12 @@ QUICK_SECONDS = 30.0
 
 
 class NodeRunners:
-    """The first node's agent is a plain child. As a step, it would be killed with its srun before it had saved."""
+    """The first node's runner is a plain child. As a step, it would be killed with its srun before it had saved."""
 
     def __init__(self, run: RunDir, job: Job, record: KeeperRecord) -> None:
         self._run, self._job, self._record = run, job, record
         self._nodes = [node.name for node in run.manifest().nodes]
-        self._agents: dict[str, tuple[Identity, float]] = {}
+        self._runners: dict[str, tuple[Identity, float]] = {}
         self._quick_exits = Counter[str]()
 
     def _start(self, node: str) -> None:
@@ -45,15 +45,15 @@ class NodeRunners:
             dict(os.environ),
         )
         if node != self._nodes[0]:
-            argv, environ = step_argv(self._job, node, argv), outside_job(environ)
-        agent = subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
-        self._agents[node] = Identity.of(agent.pid), time.monotonic()
+            argv, environ = step_argv(self._job, node, argv), step_environ(self._job, environ)
+        runner = subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._runners[node] = Identity.of(runner.pid), time.monotonic()
 
     def _is_lost(self, node: str) -> bool:
-        is_quick = time.monotonic() - self._agents[node][1] < QUICK_SECONDS
+        is_quick = time.monotonic() - self._runners[node][1] < QUICK_SECONDS
         self._quick_exits[node] = self._quick_exits[node] + 1 if is_quick else 0
         with suppress(RunError):
-            if node not in allocation.node_names(self._job.id):
+            if node not in allocation.node_names(self._job):
                 return True
         return self._quick_exits[node] >= MAX_QUICK_EXITS
 
@@ -70,17 +70,17 @@ class NodeRunners:
 
     def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
         for node in self._nodes:
-            if node in self._record.lost_nodes or (node in self._agents and self._agents[node][0].is_alive()):
+            if node in self._record.lost_nodes or (node in self._runners and self._runners[node][0].is_alive()):
                 continue
-            if node in self._agents and self._is_lost(node):
+            if node in self._runners and self._is_lost(node):
                 self._give_up(node)
             else:
                 self._start(node)
 
     def dismiss(self) -> None:
-        """They stop on reading the outcome or our record. A signal through srun would also hit their programs."""
-        agents = [agent for agent, _ in self._agents.values()]
-        process_tree.terminate(process_tree.wait_until_gone(agents, longest_stop(self._run) + 2 * MARGIN_SECONDS), 2)
+        """The runners stop when they read the outcome or our record. srun would signal their programs too."""
+        runners = [runner for runner, _ in self._runners.values()]
+        process_tree.terminate(process_tree.wait_until_gone(runners, longest_stop(self._run) + 2 * MARGIN_SECONDS), 2)
 
 
 def _own_job(run: RunDir, run_id: str) -> Job | None:
@@ -101,7 +101,7 @@ def _after_interruption(run: RunDir, job: Job, keeper: Keeper, cause: int) -> No
         run.end("failed", "its time limit came before it had begun to work. Raise --time")
     elif jobs.ask(job).name == "RUNNING":  # otherwise Slurm is cancelling or requeueing it already
         try:
-            jobs.slurm("scontrol", "requeue", job.id)
+            jobs.command_for(job, "scontrol", "requeue", job.id)
         except RunError as error:
             run.end("stopped", f"its job had to end, and could not be requeued. {error}")
 
@@ -112,9 +112,9 @@ def main(path: str, run_id: str) -> None:
         return
     try:
         if not run.outcome.path.exists():
-            nodes = allocation.nodes_of(job.id, own=os.environ["SLURMD_NODENAME"])
+            nodes = allocation.nodes_of(job, own=os.environ["SLURMD_NODENAME"])
             used = nodes[: len(run.manifest().nodes)] if job.borrowed else nodes
-            start.settle_on(run, used, allocation.core_count(job.id) * len(used) // len(nodes))
+            start.settle_on(run, used, allocation.core_count(job) * len(used) // len(nodes))
             record = KeeperRecord(Identity.own())
             keeper = Keeper(run, NodeRunners(run, job, record), record)
             keeper.keep(signals)

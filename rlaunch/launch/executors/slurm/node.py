@@ -1,5 +1,6 @@
-"""One on each node: keeps a supervisor on each process that is placed there."""
+"""The node runner, one on each node of a job. It keeps a supervisor on each process that is placed there."""
 
+import errno
 import os
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch.executors.slurm.allocation import node_of
 from rlaunch.launch.executors.slurm.submit import outside_job
@@ -18,6 +20,9 @@ from rlaunch.machine.gpus import MASK, masked_gpus
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
+
+# How long the run's files may stay unreadable, as on NFS just after another machine has replaced them.
+STALE_SECONDS = 120.0
 
 
 class NodeBackend:
@@ -37,7 +42,10 @@ class NodeBackend:
 
     def _placed(self, process: Process) -> Placement:
         of_job = {name: value for name, value in os.environ.items() if name.startswith("SLURM")}
-        return Placement(self._node, replace(process, env=outside_job(process.env) | of_job | self._mask(process)))
+        env = outside_job(process.env) | of_job | self._mask(process)
+        if env.get(MASK):
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Slurm's numbering. CUDA's own could pick another job's GPU
+        return Placement(self._node, replace(process, env=env))
 
     def start(self, names: list[str]) -> dict[str, Identity]:
         specs = filter(None, (self._run.spec(name).read() for name in names))
@@ -59,18 +67,39 @@ def _placed_here(run: RunDir, node: str) -> list[str] | None:
     return [m.name for i, m in enumerate(manifest.members) if node_of(m, i, manifest.nodes, lost) == node]
 
 
+def supervise_node(run: RunDir, node: str, supervisors: SupervisorPool, signals: list[int]) -> None:
+    """Until the run ends, the keeper gives this node up, or a signal comes."""
+    last_read = time.monotonic()
+    while not signals:
+        try:
+            if run.outcome.path.exists() or (names := _placed_here(run, node)) is None:
+                return
+            supervisors.replace_missing({name: run.record(name).read() for name in names})
+            last_read = time.monotonic()
+        except (OSError, RunError) as error:
+            may_pass = not isinstance(error, OSError) or error.errno == errno.ESTALE
+            if not may_pass or time.monotonic() - last_read > STALE_SECONDS:
+                raise
+        process_tree.reap()
+        time.sleep(0.5)
+
+
+def _time_to_stop(run: RunDir) -> float:
+    try:
+        return longest_stop(run) + MARGIN_SECONDS
+    except OSError:
+        return STALE_SECONDS
+
+
 def main(path: str, node: str) -> None:
     run = RunDir(Path(path))
     run_id, supervisors = run.manifest().id, SupervisorPool(run, NodeBackend(run, node))
     signals = catch_signals(STOP_SIGNALS)
     process_tree.adopt_orphans()
     try:
-        while not signals and not run.outcome.path.exists() and (names := _placed_here(run, node)) is not None:
-            supervisors.replace_missing({name: run.record(name).read() for name in names})
-            process_tree.reap()
-            time.sleep(0.5)
+        supervise_node(run, node, supervisors, signals)
     finally:
-        process_tree.terminate(list(supervisors.started.values()), longest_stop(run) + MARGIN_SECONDS)
+        process_tree.terminate(list(supervisors.started.values()), _time_to_stop(run))
         process_tree.sweep(
             lambda: [found for name in supervisors.started for found in process_tree.find_programs(run_id, name)], 2
         )
