@@ -5,13 +5,13 @@ import psutil
 from rlaunch.config.schema import Profile
 from rlaunch.launch.agent_programs import TORCH_BYTES
 from rlaunch.launch.plan import workload_of
-from rlaunch.machine.cores import cgroup_limits
+from rlaunch.machine.cores import memory_limits
 
 MIB, GIB = 2**20, 2**30
 
 
 def available_bytes() -> int:
-    return min([psutil.virtual_memory().available, *(limit for (limit,) in cgroup_limits("memory.max"))])
+    return min([psutil.virtual_memory().available, *memory_limits()])
 
 
 def bytes_per_process(profile: Profile) -> int:

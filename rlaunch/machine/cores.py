@@ -16,19 +16,48 @@ def allowed_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def cgroup_limits(name: str) -> Iterator[list[int]]:
-    """The numbers in a limit's file, for this process's control group and each one above it."""
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's control group and each one above it, in version 2's tree and in version 1's of `controller`.
+
+    In a container only the top of a tree may exist, and it then holds the container's limits.
+    """
     with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip().lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):
-                yield [int(word) for word in (Path("/sys/fs/cgroup") / folder / name).read_text().split()]
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                tree, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+                yield from (tree / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """Empty where the file is missing or sets no limit, which version 2 writes as `max` and version 1 as -1."""
+    try:
+        return [number for word in path.read_text().split() if (number := int(word)) > 0]
+    except (OSError, ValueError):
+        return []
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """In bytes."""
+    for folder in _cgroup_folders("memory", root):
+        yield from _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+
+
+def core_quotas(root: Path = Path("/")) -> Iterator[int]:
+    for folder in _cgroup_folders("cpu", root):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match [number for name in names for number in _numbers(folder / name)]:
+            case [quota, period]:
+                yield math.ceil(quota / period)
+
+
+def cgroup_limits(name: str) -> Iterator[list[int]]:
+    return ([limit] for limit in memory_limits())
 
 
 def usable_core_count(pinned: list[int] | None = None) -> int:
     """A container may see every core of its host, yet have the time of only a few."""
-    quotas = (math.ceil(quota / period) for quota, period in cgroup_limits("cpu.max"))
-    return min([len(pinned or allowed_cores()), *quotas])
+    return min([len(pinned or allowed_cores()), *core_quotas()])
 
 
 def split_list(value: str | tuple[str, ...]) -> list[str]:
