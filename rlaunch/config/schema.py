@@ -17,7 +17,7 @@ Count = Annotated[int, Meta(ge=0, le=MAX_PROCESSES)]
 Workers = Annotated[int, Meta(ge=1, le=MAX_PROCESSES)]
 Text = Annotated[str, Meta(min_length=1)]
 Line = Annotated[str, Meta(pattern=r"\A[^\n\r]+\Z")]
-Environ = dict[str, str | None]
+Environ = dict[str, str | tuple[str, ...] | None]  # a list is a search path, in which $NAME is expanded
 
 
 class Ready(Section, frozen=True):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
+from rlaunch.config.environ import environ_warnings
 from rlaunch.config.schema import Profile
 from rlaunch.launch.agent_programs import AgentPrograms
 from rlaunch.launch.executors import executor_for
@@ -19,6 +20,7 @@ from rlaunch.launch.programs import Program, Site, Workload
 from rlaunch.launch.script_programs import ScriptPrograms
 from rlaunch.launch.snapshot.frozen import frozen_environ
 from rlaunch.machine import gpus
+from rlaunch.machine.conda import with_conda
 from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module_argv
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
@@ -106,6 +108,7 @@ class Planner:
             **{f"host.{name}": self._address(name, process) for name, process in hosts.items()},
             **{f"vars.{name}": value for name, value in self.profile.vars.items()},
         }
+        self.caller = with_conda(self.python, self.caller)
         self.base = placeholders.overlay(self.caller, self.profile.environ, self.values)
         self.pool = None if self.profile.gpus is None else gpus.select_gpus(self.profile.gpus, self.base)
         self._gpu_turn = itertools.count()
@@ -117,6 +120,7 @@ class Planner:
 
     def plan(self) -> list[Process]:
         site = self._site()
+        self.notices += environ_warnings(self.profile, self.caller)
         processes = [self._process(program) for program in self._workload.programs(site)]
         processes += [self._helper(program) for program in self._helpers(site)]
         for name, count in Counter(process.name.casefold() for process in processes).items():
@@ -141,7 +145,8 @@ class Planner:
     def _process(self, program: Program) -> Process:
         name, argv, gpu_count, rules = program.name, program.argv, program.gpus, dict(program.rules)
         values = {**self.values, **program.values}
-        env = activated(self.python, placeholders.overlay(self.caller, self.profile.environ | program.environ, values))
+        shared = placeholders.overlay(self.caller, self.profile.environ, values)
+        env = activated(self.python, placeholders.overlay(shared, program.environ, values))
         for variable in THREAD_VARIABLES:
             env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", program.threads)))
         devices = None if gpus.MASK in program.environ else self.pool

@@ -47,7 +47,10 @@ def activated(python: str, environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` with the interpreter's folder leading PATH, and its environment named as the active one."""
     result, folder = dict(environ), Path(python).parent
     search_path = result.get("PATH", os.defpath)
-    if search_path.split(os.pathsep)[0] != str(folder):
+    # conda's scripts may put a compiler or a toolkit in front of the environment, and it stays there.
+    is_found = shutil.which(Path(python).name, path=search_path) == python
+    is_active = is_found and result.get("CONDA_PREFIX") == str(folder.parent)
+    if search_path.split(os.pathsep)[0] != str(folder) and not is_active:
         result["PATH"] = f"{folder}{os.pathsep}{search_path}"
     if (folder.parent / "pyvenv.cfg").exists():
         result["VIRTUAL_ENV"] = str(folder.parent)
