@@ -1,6 +1,8 @@
 """From a profile's name and the command line's overrides to a checked `Profile`."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,8 +106,14 @@ def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
     return profile
 
 
-def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = str) -> Profile:
-    """`tell` gets the notices of a file that had to be translated."""
+@functools.cache
+def _tell_once(notice: str) -> None:
+    """A sweep loads its file once for each setting."""
+    print("".join(c if c.isprintable() else "?" for c in notice), file=sys.stderr)
+
+
+def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = _tell_once) -> Profile:
+    """`tell` gets the notices of a file that had to be translated. By default they go to stderr."""
     return bind_profile(_with_ancestors(path, overrides, tell), overrides)
 
 

@@ -29,7 +29,9 @@ def profiles(
     entries = []
     for known, path in sorted(load.available().items()):
         try:
-            description = load.load_profile(path).description
+            notices: list[str] = []
+            description = load.load_profile(path, tell=notices.append).description
+            description += f" (`rlaunch profiles {known}` lists what differs)" * bool(notices)
         except UserError as error:
             description = f"Not valid: {error}"
         entries.append({"name": known, "description": description, "path": str(path)})

@@ -1,8 +1,8 @@
 """An experiment of AIcrowd's Procgen starter kit, an RLlib configuration, as a profile."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, get_args
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,8 @@ from rlaunch.envs.settings import ProcgenSettings
 
 _AGENTS = {"ppo": "ppo", "randompolicy": "random", "custom/customrandomagent": "random"}
 _FRAMES = {"procgen_env_wrapper": 1, "stacked_procgen_env": 4}
+_ENV_FILES = {"procgen_env_wrapper": "envs/procgen_env_wrapper.py", "stacked_procgen_env": "envs/framestack.py"}
+_IMPALA_MODELS = ("impala_cnn_tf", "impala_cnn_torch")
 _IMPALA = {"convolutions": [], "impala": [16, 32, 32], "dense": [256]}
 MAX_BATCH_PER_WORKER = 4096
 
@@ -29,6 +31,7 @@ class _Game(ProcgenSettings, frozen=True):
 
 class _Model(Section, frozen=True):
     custom_model: str | None = None
+    custom_preprocessor: str | None = None
     conv_filters: tuple[tuple[Size, tuple[Size, Size], Size], ...] | None = None
     fcnet_hiddens: tuple[Size, ...] = (256, 256)
 
@@ -42,6 +45,11 @@ class _Config(Section, frozen=True):
     num_sgd_iter: Size = 30
     sgd_minibatch_size: Size = 128
     train_batch_size: Size = 4000
+    rollout_fragment_length: Size = 200
+    sample_batch_size: Size | None = None  # the fragment's older name
+    observation_filter: str = "NoFilter"
+    kl_coeff: Weight = 0.2
+    vf_share_layers: bool = False
     vf_loss_coeff: Weight = 1.0
     entropy_coeff: Weight = 0.0
     clip_param: Positive = 0.3
@@ -96,26 +104,72 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // d for d in small)})
 
 
-def fit_batch(config: _Config, workers: int) -> tuple[int, int, int]:
-    """Environments for each worker, the rollout and the minibatches, with as near the same batch as can be."""
-    share = max(round(config.train_batch_size / workers), 1)
-    minibatches = min(max(round(config.train_batch_size / config.sgd_minibatch_size), 1), share)
-    wanted = max(config.num_workers, 1) * config.num_envs_per_worker / workers
-    possible = (d for d in _divisors(share) if share // d >= minibatches and d <= MAX_BATCH_PER_WORKER)
-    envs = min(possible, key=lambda d: abs(math.log(d / wanted)))
-    return envs, share // envs, minibatches
+class Batch(NamedTuple):
+    workers: int
+    envs: int  # of each worker
+    rollout: int
+    minibatches: int
+
+    @property
+    def steps(self) -> int:
+        return self.workers * self.envs * self.rollout
 
 
-def _network(model: _Model, tell: Callable[[str], object]) -> dict[str, Any]:
-    if (model.custom_model or "").startswith("impala_cnn"):
-        return _IMPALA
-    source = "conv_filters and fcnet_hiddens" if model.conv_filters else "the IMPALA network"
-    if model.custom_model:
-        tell(f"The code of the model '{model.custom_model}' is not loaded: rlaunch uses {source}, with ReLU.")
-    if not model.conv_filters:
+def fit_batch(config: _Config, workers: int | None, cores: int) -> Batch:
+    """The rollout is kept, since it decides how far advantages look. The batch is as near as whole rollouts allow."""
+    rollout = config.sample_batch_size or config.rollout_fragment_length
+    envs = max(round(config.train_batch_size / rollout), 1)
+    workers = workers or max(d for d in _divisors(envs) if d <= min(max(config.num_workers, 1), cores))
+    each = min(max(round(envs / workers), 1), MAX_BATCH_PER_WORKER)
+    minibatches = round(workers * each * rollout / config.sgd_minibatch_size)
+    return Batch(workers, each, rollout, min(max(minibatches, 1), rollout))
+
+
+def _batch_notices(config: _Config, batch: Batch) -> Iterator[str]:
+    kept = "kept" if batch.steps == config.train_batch_size else f"train_batch_size is {config.train_batch_size:,}"
+    yield f"Each worker plays {batch.envs} game(s) for {batch.rollout} steps, so the batch is {batch.steps:,} ({kept})."
+    one_round = max(config.num_workers, 1) * config.num_envs_per_worker * batch.rollout
+    if (collected := math.ceil(config.train_batch_size / one_round) * one_round) != batch.steps:
+        yield f"RLlib would collect {collected:,} steps for a batch, since each of its games adds whole fragments."
+    if (size := batch.steps // batch.minibatches) != config.sgd_minibatch_size:
+        yield f"A minibatch has {size:,} steps, where sgd_minibatch_size is {config.sgd_minibatch_size:,}."
+
+
+def _uses_impala(model: _Model) -> bool:
+    return (model.custom_model or "").startswith("impala_cnn") or not model.conv_filters
+
+
+def _network(model: _Model) -> dict[str, Any]:
+    if _uses_impala(model) or model.conv_filters is None:
         return _IMPALA
     layers = [{"channels": c, "kernel": k, "stride": s, "padding": k // 2} for c, (k, _), s in model.conv_filters]
     return {"convolutions": layers, "dense": model.fcnet_hiddens}
+
+
+def _training_notices(config: _Config) -> Iterator[str]:
+    model = config.model
+    if model.custom_model in _IMPALA_MODELS:
+        yield f"The model '{model.custom_model}' is replaced by rlaunch's IMPALA network, which has the kit's layers."
+    else:
+        subject = f"The model '{model.custom_model}'" if model.custom_model else "RLlib's own model"
+        source = "the IMPALA network" if _uses_impala(model) else "square conv_filters and then fcnet_hiddens"
+        yield f"{subject} is replaced by {source}, with ReLU throughout, on pixels divided by 255."
+        if not config.vf_share_layers:
+            yield "The policy and the value share their layers, though config.vf_share_layers is not true."
+    if config.kl_coeff:
+        yield f"There is no KL penalty, where RLlib's kl_coeff would begin at {config.kl_coeff:g}."
+    if config.clip_rewards:
+        yield "Rewards are clipped to between -1 and 1, where RLlib takes their sign."
+    if config.observation_filter != "NoFilter":
+        yield f"{config.observation_filter} is replaced by statistics that are measured once, before training."
+
+
+def _code_notice(experiment: _Experiment) -> str:
+    unused = [f"the environment '{experiment.env}' ({_ENV_FILES[experiment.env.casefold()]})", "models/"]
+    if preprocessor := experiment.config.model.custom_preprocessor:
+        unused.append(f"the preprocessor '{preprocessor}'")
+    unused += [f"the algorithm '{experiment.run}'", "callbacks.py"]
+    return f"None of the kit's Python is run, so your changes to it have no effect: {', '.join(unused)}."
 
 
 def _read(root: MappingNode, tell: Callable[[str], object]) -> _Experiment:
@@ -132,8 +186,10 @@ def _read(root: MappingNode, tell: Callable[[str], object]) -> _Experiment:
         binder.refuse(
             ("config", "env_config", "env_name"), f"Procgen has no such game. {suggest(game, PROCGEN_SCORES)}"
         )
-    if ignored:
-        tell(f"This is a starter-kit experiment. rlaunch ignores: {', '.join(dict.fromkeys(ignored))}.")
+    if experiment.config.observation_filter not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
+        binder.refuse(("config", "observation_filter"), "RLlib has no such filter. Choose NoFilter or MeanStdFilter.")
+    left_out = f" rlaunch ignores: {', '.join(dict.fromkeys(ignored))}." if ignored else ""
+    tell(f"This is a starter-kit experiment.{left_out}")
     return experiment
 
 
@@ -143,20 +199,19 @@ def translate(
     """`workers` is the number that the command line insists on."""
     experiment = _read(root, tell)
     config, agent = experiment.config, _AGENTS[experiment.run.casefold()]
-    asked, used_gpus = max(config.num_workers, 1), min(math.ceil(config.num_gpus), gpus)
-    workers = workers or max(d for d in _divisors(config.train_batch_size) if d <= min(asked, cores))
-    envs, rollout, minibatches = fit_batch(config, workers)
-    batch = workers * envs * rollout
-    kept = "kept" if batch == config.train_batch_size else f"near {config.train_batch_size:,}"
+    batch, used_gpus = fit_batch(config, workers, cores), min(math.ceil(config.num_gpus), gpus)
+    tell(_code_notice(experiment))
     tell(
-        f"It asks for {asked} worker(s) and {config.num_gpus:g} GPU(s). Here it gets {workers} and {used_gpus}: "
-        f"{envs} environment(s) each, for {rollout} steps, so the batch is {batch:,} ({kept})."
+        f"It asks for {max(config.num_workers, 1)} worker(s) and {config.num_gpus:g} GPU(s). "
+        f"Here it gets {batch.workers} and {used_gpus}."
     )
+    for notice in (*_training_notices(config), *_batch_notices(config, batch)) if agent == "ppo" else ():
+        tell(notice)
     options = msgspec.structs.asdict(config.env_config)
-    ppo = {"epochs": config.num_sgd_iter, "minibatches": minibatches, "scale_rewards": False}
+    ppo = {"epochs": config.num_sgd_iter, "minibatches": batch.minibatches, "scale_rewards": False}
     return {
         "description": f"The starter-kit experiment {root.value[0][0].value}",
-        "workers": workers,
+        "workers": batch.workers,
         "steps": experiment.stop.timesteps_total,
         "target_return": experiment.stop.episode_reward_mean,
         "return_window": 100,
@@ -165,15 +220,16 @@ def translate(
         "checkpoints": {"keep": experiment.keep_checkpoints_num},
         "env": {
             "id": options.pop("env_name"),
-            "batch": envs,
+            "batch": batch.envs,
             "frames": _FRAMES[experiment.env.casefold()],
             "max_steps": config.horizon,
             "procgen": options,
         },
         "agent": {
             "name": agent,
-            **_network(config.model, tell),
-            "rollout": rollout if agent == "ppo" else min(rollout, 64),
+            **_network(config.model),
+            "normalise": config.observation_filter != "NoFilter",
+            "rollout": batch.rollout,
             "gamma": config.gamma,
             "gae_lambda": config.lambda_,
             "value_weight": config.vf_loss_coeff,

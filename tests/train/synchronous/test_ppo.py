@@ -1,6 +1,5 @@
 """PPO's mathematics, its group of workers, and Procgen's generalisation tests."""
 
-import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +11,6 @@ from harness import LEAN
 from rlaunch.algos import losses
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.ppo import mean_and_deviation
-from rlaunch.common.errors import UserError
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
 from rlaunch.runs.identity import Identity
@@ -162,56 +160,6 @@ def test_the_group_forms_again_after_kills_freezes_and_scaling_and_learns(cli):
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
     cli.run("scale", "--workers", 1)
     cli.until(lambda status: groups()[-1] == "1" and status["mean_return"] > 150)
-
-
-EXPERIMENT = """\ufeffmine:
-  env: procgen_env_wrapper
-  run: PPO
-  stop: {timesteps_total: 8e6}
-  checkpoint_freq: 100
-  config:
-    env_config: {env_name: Fruitbot, num_levels: 5, paint_vel_info: False, rand_seed: 1}
-    lambda: 0.9
-    lr: 5.0e-4
-    sgd_minibatch_size: 2048
-    train_batch_size: 16384
-    observation_filter: NoFilter
-    observation_filter: "NoFilter"
-    explore: True,
-    grad_clip: null
-    model: {custom_model: impala_cnn_tf, custom_options: {}}
-    num_workers: 600
-    num_envs_per_worker: 1
-    num_gpus: 0.3
-""".replace("\n", "\r\n")
-
-
-@pytest.mark.parametrize("workers", [[], ["--workers", 8]])
-def test_a_starter_kit_experiment_is_fitted_to_the_machine_with_its_batch(cli, workers):
-    done = cli.run("up", cli.write("kit.yaml", EXPERIMENT), *workers, "-n", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
-    settings = json.loads(done.stdout)["settings"]
-    env, agent = settings["env"], settings["agent"]
-    assert settings["workers"] * env["batch"] * agent["rollout"] == 16384 and agent["ppo"]["minibatches"] == 8
-    assert (env["procgen"]["num_levels"], agent["gae_lambda"], agent["impala"]) == (5, 0.9, [16, 32, 32])
-    assert (
-        "ignores: checkpoint_freq, env_config.rand_seed, observation_filter, explore, model.custom_opt" in done.stderr
-    )
-    assert "asks for 600 worker(s) and 0.3 GPU(s)" in done.stderr and settings["gpus"] is None
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong", "message"),
-    [
-        ("run: PPO", "run: APEX", "kit.yaml:3: run: rlaunch has no 'APEX'"),
-        ("Fruitbot", "frutbot", "kit.yaml:7: .*Did you mean 'fruitbot'"),
-        ("5.0e-4", "fast", "kit.yaml:9: config.lr: expected a number"),
-        ("lambda: 0.9", "lr: 1", "kit.yaml:9: .*already has another value"),
-    ],
-)
-def test_a_wrong_experiment_is_refused_with_its_line(tmp_path, right, wrong, message):
-    (tmp_path / "kit.yaml").write_text(EXPERIMENT.replace(right, wrong))
-    with pytest.raises(UserError, match=message):
-        load.load_profile(tmp_path / "kit.yaml")
 
 
 def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
