@@ -89,7 +89,8 @@ def _run_script() -> None:
 
 def _run_hidden_sitecustomize() -> None:
     """The interpreter may have one of its own, which this file hides."""
-    spec = machinery.PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != HERE])
+    sys.path[:] = [entry for entry in sys.path if entry != HERE]
+    spec = machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 

@@ -2,6 +2,7 @@
 
 A claim is a symbolic link to the file, with a hard link beside it where the file system allows one. It is made
 before the first byte is written, so it does not matter how briefly the process lives or keeps the file open.
+The script sees only its user's PYTHONPATH in `os.environ`, and rlaunch's folders are put back for its children.
 This runs in users' interpreters, Python 3.8 or later, so it imports nothing of rlaunch and must never raise.
 """
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CLAIMS = os.environ.get("RLAUNCH_EVENT_CLAIMS", "")
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_OURS = (_HERE, os.path.normpath(os.path.join(_HERE, "..", "..", "..", "scripts", "frozen")))
+_HOOKS = [folder for folder in _OURS if folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
 _WRITING = os.O_WRONLY | os.O_RDWR
 _claimed: set[tuple[str, int]] = set()
 
@@ -85,7 +89,60 @@ def _put_pid_in_names(module: Any) -> None:
     module.EventsWriter.__init__ = with_pid
 
 
+def _without_hooks(search_path: str) -> str:
+    return os.pathsep.join(folder for folder in search_path.split(os.pathsep) if folder not in _HOOKS)
+
+
+def _with_hooks(search_path: Any) -> str:
+    return os.pathsep.join(filter(None, [*_HOOKS, _without_hooks(os.fsdecode(search_path))]))
+
+
+def _pass_hooks_on(owner: Any, name: str, position: int) -> None:
+    """For a function that starts a program. An environment that was not made from ours is left as it is."""
+    original = getattr(owner, name)
+
+    def amended(env: Any) -> Any:
+        if env is None or "RLAUNCH_EVENT_CLAIMS" not in list(env):
+            return env
+        return {**env, "PYTHONPATH": _with_hooks(env.get("PYTHONPATH", ""))}
+
+    def starting(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > position:
+            arguments = (*arguments[:position], amended(arguments[position]), *arguments[position + 1 :])
+        elif "env" in keywords:
+            keywords["env"] = amended(keywords["env"])
+        return original(*arguments, **keywords)
+
+    vars(starting).update(__wrapped__=original)  # functools.wraps would slow every start
+    starting.__name__, starting.__doc__ = original.__name__, original.__doc__
+    setattr(owner, name, starting)
+
+
+def _hide_hooks() -> None:
+    """`os.environ` is a copy. The process's real environment, which children inherit, keeps the hooks."""
+    module: Any = os
+    putenv, unsetenv = os.putenv, os.unsetenv
+
+    def put(name: Any, value: Any) -> None:
+        putenv(name, _with_hooks(value) if os.fsdecode(name) == "PYTHONPATH" else value)
+
+    def unset(name: Any) -> None:
+        put(name, "") if os.fsdecode(name) == "PYTHONPATH" else unsetenv(name)
+
+    for owner in (module, module.environ) if hasattr(os.environ, "putenv") else (module,):  # it has in Python 3.8
+        owner.putenv, owner.unsetenv = put, unset
+    if own := _without_hooks(os.environ["PYTHONPATH"]):
+        os.environ["PYTHONPATH"] = own
+    else:
+        del os.environ["PYTHONPATH"]
+    for name in filter(vars(os).get, ("execve", "posix_spawn", "posix_spawnp")):
+        _pass_hooks_on(os, name, 2)
+    if "subprocess" in sys.modules:  # a .pth file has imported it
+        _AFTER_IMPORT["subprocess"](sys.modules["subprocess"])
+
+
 _AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
+    "subprocess": lambda m: _pass_hooks_on(m.Popen, "__init__", 11),
     "tensorboardX.event_file_writer": _put_pid_in_names,
     "tensorflow.python.ops.gen_summary_ops": lambda m: _follow_with_claims(m, "create_summary_file_writer"),
     "tensorflow.python.summary.writer.event_file_writer": lambda m: _follow_with_claims(m.EventFileWriter, "__init__"),
@@ -118,8 +175,7 @@ class _Finder:
 
 def _import_hidden_module() -> None:
     """This file hides any `sitecustomize` of the user's or the system's, which must still run."""
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     own = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -134,4 +190,6 @@ if __name__ == "sitecustomize":
     if _CLAIMS:
         sys.addaudithook(_audit)
         sys.meta_path.insert(0, _Finder())
+        if _HOOKS:
+            _hide_hooks()
     _import_hidden_module()

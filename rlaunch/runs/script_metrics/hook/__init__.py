@@ -1,0 +1,1 @@
+"""This folder is put on PYTHONPATH, so it holds nothing but `sitecustomize`."""
