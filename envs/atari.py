@@ -1,7 +1,6 @@
 """Atari games on ale-py's emulator, under the rules that their old and new ids stand for."""
 
 import random
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +8,12 @@ from ale_py import ALEInterface, LoggerMode, roms
 from PIL import Image
 
 from rlaunch.envs.base import Array, Game
+from rlaunch.envs.families import ATARI_ID, atari_ids, atari_roms
 from rlaunch.envs.images import shrink
+from rlaunch.envs.observations import ImageReader, Observer
 from rlaunch.envs.settings import EnvSettings
 
 MAX_FRAMES = 108_000
-_ID = re.compile(r"(?:ALE/)?([a-z0-9]+?)(Deterministic|NoFrameskip)?-v([045])", re.IGNORECASE)
-_ROMS = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
 
 
 class Rules(NamedTuple):
@@ -25,10 +24,10 @@ class Rules(NamedTuple):
 
 def parse_id(env_id: str) -> Rules | None:
     """The rules of an Atari id, or None for any other id."""
-    match = _ID.fullmatch(env_id)
-    if not match or match[1].lower() not in _ROMS:
+    match = ATARI_ID.fullmatch(env_id)
+    if not match or match[1].lower() not in atari_roms():
         return None
-    rom, variant, version = _ROMS[match[1].lower()], (match[2] or "").lower(), match[3]
+    rom, variant, version = atari_roms()[match[1].lower()], (match[2] or "").lower(), match[3]
     skips: tuple[int, ...] = (4,) if version == "5" else (2, 3, 4)
     if variant == "noframeskip":
         skips = (1,)
@@ -37,10 +36,7 @@ def parse_id(env_id: str) -> Rules | None:
     return Rules(rom, skips, 0.0 if version == "4" else 0.25)
 
 
-def known_ids() -> list[str]:
-    names = [rom.title().replace("_", "") for rom in _ROMS.values()]
-    forms = ("{}Deterministic-v4", "{}NoFrameskip-v4", "{}-v4", "ALE/{}-v5")
-    return [form.format(name) for name in names for form in forms]
+known_ids = atari_ids
 
 
 class AtariGame(Game):
@@ -62,9 +58,17 @@ class AtariGame(Game):
         self._screen = np.empty(self._ale.getScreenDims(), np.uint8)
         rows = self._screen[slice(*settings.atari_rows)]
         self._playfield = Image.frombuffer("L", rows.shape[::-1], rows, "raw", "L", 0, 1)  # shares its memory
-        self._size = settings.size
+        self._size, self._colour = settings.size, settings.colour
+        reader = ImageReader(
+            shape=(*self._screen.shape, 3), axes="hwc", size=settings.size, rows=settings.atari_rows,
+            grey=None if settings.colour else "luminance",
+        )  # fmt: skip
+        self.observer, self._reader = Observer([reader]), reader
 
     def _frame(self) -> Array:
+        if self._colour:
+            return self._reader.read(self._ale.getScreenRGB())
+        # The emulator's own grey is the reader's, and much faster.
         self._ale.getScreenGrayscale(self._screen)
         return shrink(self._playfield, self._size)
 
@@ -82,3 +86,9 @@ class AtariGame(Game):
 
     def render(self) -> Array:
         return self._ale.getScreenRGB()
+
+
+def make_game(_name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:
+    rules = parse_id(settings.id)
+    assert rules
+    return AtariGame(rules, settings, seed)

@@ -1,23 +1,61 @@
 """The batched environment that agents are trained on, built from single games."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlaunch.envs.actions import ActionKind, ActionSpace
 
+if TYPE_CHECKING:
+    from rlaunch.envs.observations import Observer
+
 Array = NDArray[Any]
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def sides(shape: tuple[int, ...]) -> str:
+    """Such as "a 42x42" or "an 8x8"."""
+    article = "an" if str(shape[0]).startswith("8") or shape[0] in (11, 18) else "a"
+    return f"{article} {shape[0]}x{shape[1]}"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a frame that gets an encoder of its own. An image or a grid is `[height, width, channels]`."""
+
+    name: str
+    kind: Literal["vector", "image", "grid"]
+    shape: tuple[int, ...]
+    symbols: int = 0  # how many values a grid's cell can hold, or 0 where it holds any number
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def describe(self) -> str:
+        if self.kind == "vector":
+            return count_of(self.size, "number")
+        content = count_of(
+            self.shape[2], "channel" if self.kind == "image" else "symbol" if self.symbols > 2 else "plane"
+        )
+        return f"{sides(self.shape)} {self.kind} of {content}{' a cell' * (self.symbols > 2)}"
 
 
 @dataclass(frozen=True)
 class Spaces:
     """What an agent sees and does.
 
-    Observations are `[height, width, channels]` of uint8, or `[features]` of float32. Actions depend on `action_kind`:
+    Observations are `[height, width, channels]` of uint8, or `[features]` of float32, with the latest frames side by
+    side in the last axis. Where there are `parts`, a frame is those in order; `Encoder` takes it apart.
+    Actions depend on `action_kind`:
 
     | kind           | `actions` counts | one action                                                        |
     | discrete       | the choices      | an integer below `actions`                                        |
@@ -30,6 +68,7 @@ class Spaces:
     actions: int
     action_kind: ActionKind = "discrete"
     choices: tuple[int, ...] = ()
+    parts: tuple[Part, ...] = ()
 
     @property
     def is_image(self) -> bool:
@@ -39,6 +78,14 @@ class Spaces:
     def action_shape(self) -> tuple[int, ...]:
         """Of one action."""
         return () if self.action_kind == "discrete" else (len(self.choices) or self.actions,)
+
+    def describe_actions(self) -> str:
+        return {
+            "discrete": f"one of {self.actions} actions",
+            "box": count_of(self.actions, "continuous action"),
+            "multi_discrete": f"{count_of(len(self.choices), 'choice')} at once",
+            "multi_binary": count_of(self.actions, "on-or-off action"),
+        }[self.action_kind]
 
     def random_actions(self, random: np.random.Generator, count: int) -> Array:
         """`[count, *action_shape]`, uniformly."""
@@ -75,6 +122,8 @@ class Game:
 
     actions: int
     action_space: ActionSpace | None = None  # for actions other than 0 to `actions` - 1
+    observer: "Observer | None" = None  # what makes a frame of an observation, where the two differ
+    observation: Any = None  # the latest one before that, where the game keeps it
 
     def reset(self) -> Array:
         raise NotImplementedError
@@ -94,8 +143,22 @@ class Game:
         """Steps spent so far in each cell of the game's map, with -1 where there is no floor."""
         return None
 
+    def warnings(self) -> list[str]:
+        """What is likely to go wrong with this game as it is set up."""
+        return []
+
     def close(self) -> None:
         pass
+
+
+def drop_oldest_frame(stack: Array, width: int) -> None:
+    """Makes room for a new frame in the last `width` places of the last axis."""
+    if width > 16:
+        stack[..., :-width] = stack[..., width:]
+        return
+    # One channel at a time: numpy is slow when its innermost loop is a few bytes long.
+    for channel in range(stack.shape[-1] - width):
+        stack[..., channel] = stack[..., channel + width]
 
 
 class Env:
@@ -114,12 +177,15 @@ class Env:
         self.games, self._max_steps, self._augment = games, max_steps, augment
         first = [game.reset() for game in games]
         self._width = first[0].shape[-1]
-        self.frames = frames if first[0].ndim == 3 else 1
+        self.observer = observer = games[0].observer
+        self.frames = frames if (observer.wants_frames if observer else first[0].ndim == 3) else 1
         self._stack = np.stack([np.tile(frame, self.frames) for frame in first])
         self.observations = augment(self._stack) if augment else self._stack
         self.action_space = own = games[0].action_space or ActionSpace.discrete(games[0].actions)
         choices = own.choices if own.kind == "multi_discrete" else ()
-        self.spaces = Spaces(self.observations.shape[1:], own.outputs, own.kind, choices)
+        self.spaces = Spaces(
+            self.observations.shape[1:], own.outputs, own.kind, choices, observer.parts if observer else ()
+        )
         self._scores = [0.0] * len(games)
         self._lengths = [0] * len(games)
 
@@ -129,9 +195,8 @@ class Env:
         rewards = np.empty(count, np.float32)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         episodes, finals = [], {}
-        # One channel at a time: numpy is slow when its innermost loop is a few bytes long.
-        for channel in range(stack.shape[-1] - self._width):
-            stack[..., channel] = stack[..., channel + self._width]
+        if self.frames > 1:
+            drop_oldest_frame(stack, self._width)
         for slot, (game, action) in enumerate(zip(self.games, self.action_space.native(actions), strict=True)):
             frame, reward, over, cut_short = game.step(action)
             stack[slot, ..., -self._width :] = frame

@@ -17,6 +17,7 @@ from PIL import Image
 
 from rlaunch.envs.base import Array, Game
 from rlaunch.envs.images import shrink
+from rlaunch.envs.observations import ImageReader, Observer
 from rlaunch.envs.settings import EnvSettings
 
 REPEAT = 4
@@ -45,14 +46,14 @@ def _signals_kept() -> Iterator[None]:
             signal.raise_signal(signal.SIGTERM)
 
 
-def start_engine(seed: int, with_map: bool = False) -> Any:
+def start_engine(seed: int, with_map: bool = False, colour: bool = False) -> Any:
     """Its files are deleted as soon as both sides have them open, so that a kill leaves none."""
     engine = vizdoom.DoomGame()
     engine.load_config(str(Path(vizdoom.scenarios_path, "my_way_home.cfg")))
     engine.set_doom_config_path(os.devnull)
     engine.set_window_visible(False)
     engine.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
-    engine.set_screen_format(vizdoom.ScreenFormat.GRAY8)
+    engine.set_screen_format(vizdoom.ScreenFormat.RGB24 if colour else vizdoom.ScreenFormat.GRAY8)
     engine.set_available_buttons([getattr(vizdoom.Button, name) for name in _BUTTONS])
     engine.add_game_args("+sv_cheats 1")  # for `warp`
     engine.set_sectors_info_enabled(with_map)
@@ -101,8 +102,10 @@ class DoomGame(Game):
     actions = len(_ACTIONS)
 
     def __init__(self, variant: str, settings: EnvSettings, seed: int) -> None:
-        self._plan, self._engine = floor_plan(), start_engine(seed)
-        self._start, self._size = STARTS.get(variant), settings.size
+        self._plan, self._engine = floor_plan(), start_engine(seed, colour=settings.colour)
+        self._start, self._size, self._colour = STARTS.get(variant), settings.size, settings.colour
+        screen = (self._engine.get_screen_height(), self._engine.get_screen_width(), *(3,) * settings.colour)
+        self.observer = Observer([ImageReader(shape=screen, axes="hwc"[: len(screen)], size=settings.size)])
         self._visits = np.zeros(self._plan.rooms.shape, np.int64)
         self._cells: set[tuple[int, int]] = set()
         self._arrived = False
@@ -119,7 +122,7 @@ class DoomGame(Game):
             if self._plan.rooms[cell] >= 0:
                 self._cells.add(cell)
                 self._visits[cell] += 1
-        return shrink(Image.fromarray(self._screen), self._size)
+        return shrink(Image.fromarray(self._screen), self._size, self._colour)
 
     def reset(self) -> Array:
         self._engine.new_episode()
@@ -152,3 +155,7 @@ class DoomGame(Game):
 
     def close(self) -> None:
         self._engine.close()
+
+
+def make_game(name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:
+    return DoomGame(name, settings, seed)

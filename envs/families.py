@@ -1,16 +1,23 @@
-"""The ids of the games that need an extra. This imports no emulator, so the command line can use it."""
+"""The table of environment families. It imports no emulator, so the command line can use it."""
 
+import importlib.util
+import json
+import os
 import re
 import shlex
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
+from rlaunch.common.errors import UserError
+from rlaunch.common.references import import_object
+from rlaunch.envs.family import MIB, Family
 from rlaunch.envs.settings import EnvSettings
 
-# The module that each extra brings.
-EXTRAS = {"doom": "vizdoom", "mario": "gym_super_mario_bros", "procgen": "envpool"}
 PROCGEN_SIDE = 64
-
 # The lowest and highest scores in easy and in hard mode, from Cobbe et al. 2020, arXiv 1912.01588, appendix C.
 PROCGEN_SCORES = {
     "bigfish": ((1, 40), (0, 40)),
@@ -31,8 +38,134 @@ PROCGEN_SCORES = {
     "starpilot": ((2.5, 64), (1.5, 35)),
 }
 DOOM_IDS = ("doom-dense", "doom-sparse", "doom-very-sparse")
+ATARI_ID = re.compile(r"(?:ALE/)?([a-z0-9]+?)(Deterministic|NoFrameskip)?-v([045])", re.IGNORECASE)
 _PROCGEN_ID = re.compile(r"(?:procgen:)?(?:procgen-)?([a-z]+)(?:-v0)?")
 _MARIO_ID = re.compile(r"(?:mario|supermariobros)-([1-8]-[1-4])(?:-v0)?")
+_MINIGRID_ID = re.compile(r"(?:minigrid:)?((?:MiniGrid|BabyAI)-.+)", re.IGNORECASE)
+_MUJOCO_TASKS = (
+    "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedDoublePendulum", "InvertedPendulum",
+    "Pusher", "Reacher", "Swimmer", "Walker2d",
+)  # fmt: skip
+
+
+@cache
+def atari_roms() -> dict[str, str]:
+    """The names of ale-py's games, by the same without underscores. They are read without loading the emulator."""
+    package = importlib.util.find_spec("ale_py")
+    if package is None or package.origin is None:
+        return {}
+    listing = Path(package.origin).parent / "roms" / "md5.json"
+    roms = (Path(file).stem for file in json.loads(listing.read_bytes()))
+    return {rom.replace("_", ""): rom for rom in roms}
+
+
+def _atari_game(env_id: str) -> str | None:
+    match = ATARI_ID.fullmatch(env_id)
+    if match is None:
+        return None
+    if not atari_roms() and (match[2] or env_id.upper().startswith("ALE/")):
+        return match[1].lower()  # so that the error is about the missing emulator
+    return atari_roms().get(match[1].lower())
+
+
+def atari_ids() -> list[str]:
+    names = [rom.title().replace("_", "") for rom in atari_roms().values()]
+    forms = ("{}Deterministic-v4", "{}NoFrameskip-v4", "{}-v4", "ALE/{}-v5")
+    return [form.format(name) for name in names for form in forms]
+
+
+def _doom_game(env_id: str) -> str | None:
+    folded = env_id.strip().casefold()
+    return folded.removeprefix("doom-") if folded in DOOM_IDS else None
+
+
+def _mario_game(env_id: str) -> str | None:
+    match = _MARIO_ID.fullmatch(env_id.strip().casefold())
+    return match[1] if match else None
+
+
+def procgen_game(env_id: str) -> str | None:
+    folded = env_id.strip().casefold()
+    match = _PROCGEN_ID.fullmatch(folded)
+    # A bare `Maze-v0` is more likely the user's own.
+    if match and match[1] in PROCGEN_SCORES and (folded == match[1] or folded.startswith("procgen")):
+        return match[1]
+    return None
+
+
+def _procgen_scores(game: str, settings: EnvSettings) -> tuple[float, float] | None:
+    mode = settings.procgen.distribution_mode
+    return PROCGEN_SCORES[game][mode == "hard"] if mode in ("easy", "hard") else None
+
+
+def _minigrid_game(env_id: str) -> str | None:
+    match = _MINIGRID_ID.fullmatch(env_id.strip())
+    return f"minigrid:{match[1]}" if match else None
+
+
+# Gymnasium takes any id, so it comes last.
+FAMILIES = (
+    Family(name="atari", parse=_atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",)),
+    Family(
+        name="doom", ids=DOOM_IDS, parse=_doom_game, make_game="rlaunch.envs.doom:make_game",
+        packages=("vizdoom",), extra="doom", metrics=("success", "rooms", "cells", "map_share"), game_bytes=14 * MIB,
+    ),
+    Family(
+        name="mario", ids=[f"mario-{world}-{stage}" for world in range(1, 9) for stage in range(1, 5)],
+        parse=_mario_game, make_game="rlaunch.envs.mario:make_game",
+        packages=("gym_super_mario_bros",), extra="mario", metrics=("success", "distance"), game_bytes=4 * MIB,
+    ),
+    Family(
+        name="procgen", ids=list(PROCGEN_SCORES), parse=procgen_game, make_batch="rlaunch.envs.procgen:ProcgenEnv",
+        packages=("envpool",), extra="procgen", process_bytes=480 * MIB,
+        frame_bytes=lambda settings: PROCGEN_SIDE**2 * 3 * (2 if settings.augment == "recenter" else 1),
+        reference_scores=_procgen_scores, has_levels=True, recenters=("fruitbot",),
+    ),
+    Family(
+        name="mujoco", ids=[f"{task}-v{version}" for task in _MUJOCO_TASKS for version in (4, 5)],
+        make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
+        packages=("mujoco", "imageio"), extra="mujoco", process_bytes=40 * MIB,
+    ),
+    Family(
+        name="minigrid", parse=_minigrid_game, make_game="rlaunch.envs.minigrid:make_game",
+        keys=("options", "wrappers"), packages=("minigrid",), extra="minigrid",
+    ),
+    Family(
+        name="gymnasium", parse=str, make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
+        packages=("gymnasium",),
+    ),
+)  # fmt: skip
+EXTRAS = {family.extra: family.packages[0] for family in FAMILIES if family.extra}
+METRICS = tuple(dict.fromkeys(name for family in FAMILIES for name in family.metrics))
+
+
+def built_in_family(env_id: str) -> tuple[Family, str]:
+    """The family that an id belongs to, and its game's name."""
+    return next((family, game) for family in FAMILIES if (game := family.game(env_id)) is not None)
+
+
+def find_family(settings: EnvSettings) -> tuple[Family, str]:
+    """As `built_in_family`, but the user's `env.family` is imported and asked first."""
+    if settings.family is None:
+        return built_in_family(settings.id)
+    family = import_object(settings.family)
+    if not isinstance(family, Family):
+        raise UserError(f"env.family: '{settings.family}' must be an instance of rlaunch.api.Family.")
+    game = family.game(settings.id)
+    return built_in_family(settings.id) if game is None else (family, game)
+
+
+def family_to_plan_for(settings: EnvSettings) -> Family:
+    """For the launcher, whose interpreter may lack a module that the workers' has."""
+    if settings.family:
+        search_path = sys.path
+        sys.path = [*search_path, os.getcwd()]
+        try:
+            with suppress(ImportError):
+                return find_family(settings)[0]
+        finally:
+            sys.path = search_path
+    return built_in_family(settings.id)[0]
 
 
 class Title(NamedTuple):
@@ -41,42 +174,45 @@ class Title(NamedTuple):
 
 
 def identify(env_id: str) -> Title | None:
-    folded = env_id.strip().casefold()
-    if folded in DOOM_IDS:
-        return Title("doom", folded.removeprefix("doom-"))
-    if match := _MARIO_ID.fullmatch(folded):
-        return Title("mario", match[1])
-    match = _PROCGEN_ID.fullmatch(folded)
-    # A bare `Maze-v0` is more likely the user's own.
-    if match and match[1] in PROCGEN_SCORES and (folded == match[1] or folded.startswith("procgen")):
-        return Title("procgen", match[1])
-    return None
-
-
-def procgen_game(env_id: str) -> str | None:
-    title = identify(env_id)
-    return title.name if title and title.family == "procgen" else None
+    """The family and the game of an id that needs an extra."""
+    family, game = built_in_family(env_id)
+    return Title(family.name, game) if family.extra else None
 
 
 def known_ids() -> list[str]:
-    return [*DOOM_IDS, *PROCGEN_SCORES, *(f"mario-{world}-{stage}" for world in range(1, 9) for stage in range(1, 5))]
+    return [env_id for family in FAMILIES for env_id in family.ids]
 
 
 def install_command(family: str, python: str = sys.executable) -> str:
     return shlex.join([python, "-m", "pip", "install", f".[{family}]"]) + "  # in your clone of rlaunch"
 
 
+def require_packages(user: str, packages: Iterable[str], extra: str | None) -> None:
+    """Refuses to go on where `user`, such as an id, lacks one of its packages."""
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        if extra:
+            raise UserError(f"{user} needs the extra '{extra}': {install_command(extra)}")
+        raise UserError(f"{user} needs {' and '.join(missing)}, which {sys.executable} lacks. Install it there.")
+
+
 def frame_bytes(settings: EnvSettings) -> int:
-    """Of one frame, taking any other environment for one with images."""
-    if procgen_game(settings.id):
-        return PROCGEN_SIDE**2 * 3 * (2 if settings.augment == "recenter" else 1)
-    return settings.size[0] * settings.size[1]
+    """Of one frame. A family that does not say is taken for one with images."""
+    return family_to_plan_for(settings).frame_bytes(settings)
+
+
+def process_bytes(settings: EnvSettings) -> int:
+    """What a worker's batch of games takes."""
+    family = family_to_plan_for(settings)
+    return family.process_bytes + settings.batch * family.game_bytes
+
+
+def can_recenter(settings: EnvSettings) -> bool:
+    family, game = built_in_family(settings.id)
+    return game in family.recenters
 
 
 def normalised_score(settings: EnvSettings, score: float) -> float | None:
-    """0 for a policy that sees nothing and 1 for the best possible. Published for easy and hard mode only."""
-    game, mode = procgen_game(settings.id), settings.procgen.distribution_mode
-    if game is None or mode not in ("easy", "hard"):
-        return None
-    lowest, highest = PROCGEN_SCORES[game][mode == "hard"]
-    return (score - lowest) / (highest - lowest)
+    """The score on a scale from the family's lower reference score, at 0, to its higher one, at 1."""
+    family, game = find_family(settings)
+    scores = family.reference_scores(game, settings) if family.reference_scores else None
+    return None if scores is None else (score - scores[0]) / (scores[1] - scores[0])

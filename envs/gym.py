@@ -1,108 +1,188 @@
-"""Any Gymnasium environment with image or vector observations."""
+"""Any Gymnasium environment."""
 
 import importlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from ctypes.util import find_library
+from functools import cache, partial
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
-from PIL import Image
 
 from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.references import import_object
-from rlaunch.envs import atari, families, tasks
-from rlaunch.envs.actions import ActionKind, ActionSpace
+from rlaunch.envs import families, gym_spaces, old_gym, tasks
 from rlaunch.envs.base import Array, Game
-from rlaunch.envs.images import shrink
+from rlaunch.envs.observations import GridReader, ImageReader
 from rlaunch.envs.settings import EnvSettings
 
 tasks.register()
 
+_PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.arange(256) > 0)[:, None]
 
-def _create(env_id: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
-    """`Id`, `module:Id` for an id that the module registers, or `module:factory`."""
+
+def _registered(name: str, env_id: str) -> str:
+    """The id as Gymnasium spells it."""
+    if (name.casefold().startswith("ale/") or "-ram" in name.casefold()) and families.atari_roms():
+        importlib.import_module("ale_py")  # which registers them
+    spelt = {known.casefold(): known for known in gymnasium.registry}.get(name.casefold(), name)
+    if spelt not in gymnasium.registry and not any(known.startswith(f"{spelt}-v") for known in gymnasium.registry):
+        known = {*gymnasium.registry, *families.known_ids(), *families.atari_ids()}
+        advice = suggest(name, known)
+        if ":" not in env_id:
+            advice += f" If a package registers it, write PACKAGE:{name}."
+        raise UserError(f"No environment has the id '{env_id}'. {advice}")
+    return spelt
+
+
+def _factory(env_id: str) -> Any:
+    """What makes `Id`, `module:Id` for an id that the module registers, or `module:factory`."""
     module_name, _, name = env_id.rpartition(":")
     if module_name:
         module = importlib.import_module(module_name)
         if name not in gymnasium.registry and hasattr(module, name):
-            return import_object(env_id)(**options)
-    name = {known.casefold(): known for known in gymnasium.registry}.get(name.casefold(), name)
+            return getattr(module, name)
+        if old_gym.registers(name) and (module_name == "gym" or name not in gymnasium.registry):
+            return partial(old_gym.make, name)
+    return partial(gymnasium.make, _registered(name, env_id), disable_env_checker=True)
+
+
+def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Tells keywords that do not fit from an error inside the user's code."""
+    if not callable(function):
+        raise UserError(f"'{what}' is neither a class nor a function.")
     try:
-        return gymnasium.make(name, disable_env_checker=True, **options)
-    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
-        known = {*gymnasium.registry, *atari.known_ids(), *families.known_ids()}
-        raise UserError(f"No environment has the id '{env_id}'. {suggest(name, known)}") from None
-
-
-def _action_space(space: Any, env_id: str) -> ActionSpace:
-    if isinstance(space, spaces.Discrete):
-        return ActionSpace.discrete(int(space.n), int(space.start))
-    kind: ActionKind
-    if isinstance(space, spaces.Box):
-        kind, low, high = "box", space.low, space.high
-    elif isinstance(space, spaces.MultiDiscrete):
-        kind, low, high = "multi_discrete", space.start, space.start + space.nvec - 1
-    elif isinstance(space, spaces.MultiBinary):
-        kind, low, high = "multi_binary", np.zeros(space.shape), np.ones(space.shape)
-    else:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UserError(f"'{what}' cannot be called: {error}. Correct its keywords under {key}.") from None
+    try:
+        env = function(*arguments, **keywords)
+    except TypeError as error:  # `gymnasium.make` takes any keyword, and hands it on
+        if unknown := next((name for name in keywords if f"unexpected keyword argument '{name}'" in str(error)), None):
+            raise UserError(f"'{what}' takes no keyword '{unknown}'. Correct it under {key}.") from None
+        raise
+    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
         raise UserError(
-            f"'{env_id}' has the action space {space}. The built-in agents take Discrete, Box, MultiDiscrete "
-            "and MultiBinary actions: wrap the environment so that it has one of them."
+            f"'{what}' gave a {type(env).__name__}, which is no environment: "
+            "one has observation_space, action_space, reset and step."
         )
-    return ActionSpace(kind, tuple(low.ravel().tolist()), tuple(high.ravel().tolist()), space.shape, str(space.dtype))
+    return old_gym.OldGymEnv(env) if old_gym.is_old_env(env) else env
+
+
+def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
+    make = partial(_call, env_id, "env.options", _factory(env_id))
+    try:
+        env = make(**options)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UserError(f"{env_id} lacks a package. {error}") from None
+    modes = (getattr(env, "metadata", None) or {}).get("render_modes") or ()
+    if not render or getattr(env, "render_mode", None) is not None or "rgb_array" not in modes:
+        return env
+    try:
+        drawing = make(**options | {"render_mode": "rgb_array"})
+    except (TypeError, UserError):  # a factory need not take `render_mode`
+        getattr(env, "unwrapped", env).render_mode = "rgb_array"
+        return env
+    env.close()
+    return drawing
+
+
+def make_gymnasium_env(env_id: str, settings: EnvSettings, render: bool = False) -> Any:
+    """The environment inside its `env.wrappers`."""
+    env = _create(env_id, settings.options, render)
+    for reference, keywords in settings.wrapper_calls():
+        env = _call(reference, "env.wrappers", import_object(reference), env, **keywords)
+    return env
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers from the outside in, and then the environment."""
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+    yield env
+
+
+@cache
+def _choose_mujoco_renderer() -> None:
+    """MuJoCo's default needs a display. OSMesa comes first, since EGL is often installed without a driver."""
+    if sys.platform != "linux" or os.environ.get("MUJOCO_GL"):
+        return
+    if backend := next((name for name in ("OSMesa", "EGL") if find_library(name)), None):
+        os.environ["MUJOCO_GL"] = backend.lower()
+    elif not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        raise UserError(
+            "With no display, MuJoCo draws through OSMesa or EGL, and this machine has neither. "
+            "Run `sudo apt install libosmesa6` or `sudo dnf install mesa-libOSMesa`."
+        )
 
 
 class GymGame(Game):
-    def __init__(self, settings: EnvSettings, seed: int, render: bool) -> None:
-        self._env = _create(settings.id, settings.options)
-        if render and self._env.render_mode is None and "rgb_array" in self._env.metadata["render_modes"]:
-            self._env.close()
-            self._env = _create(settings.id, {**settings.options, "render_mode": "rgb_array"})
-        self.action_space, self._space = _action_space(self._env.action_space, settings.id), self._env.observation_space
-        if not self._space.is_np_flattenable:
-            raise UserError(
-                f"'{settings.id}' has the observation space {self._space}. "
-                "Wrap it so that it gives an image or a vector."
-            )
+    def __init__(
+        self, settings: EnvSettings, seed: int, render: bool, name: str | None = None,
+        byte_grids: gym_spaces.ByteGrids | None = None,
+    ) -> None:  # fmt: skip
+        self._env = env = make_gymnasium_env(name or settings.id, settings, render)
+        observations, actions = old_gym.converted(env.observation_space), old_gym.converted(env.action_space)
+        self.action_space = gym_spaces.action_space(actions, settings.id)
         self.actions = self.action_space.outputs
-        shape = self._space.shape or ()
-        pictured = len(shape) == 2 or (len(shape) == 3 and min(shape[0], shape[2]) <= 4)
-        self._is_image = pictured and self._space.dtype == np.uint8
-        self._is_vector = isinstance(self._space, spaces.Box) and len(shape) == 1
-        self._size = settings.size
+        stacks = (layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.FrameStackObservation))
+        is_stack = any(stack.observation_space == observations for stack in stacks)
+        self.observer = self._observer = gym_spaces.observer(observations, settings, is_stack, byte_grids)
         self._seed: int | None = seed
-        self._latest: Any = None
-
-    def _picture(self) -> Array:
-        """The latest image observation as grey `[height, width]` or colour `[height, width, 3]`."""
-        image = np.atleast_3d(self._latest)
-        if image.shape[2] > 4:
-            image = np.moveaxis(image, 0, 2)
-        return image if image.shape[2] == 3 else image.mean(axis=2).astype(np.uint8)
-
-    def _frame(self, observation: Any) -> Array:
-        self._latest = observation
-        if self._is_vector:
-            return np.asarray(observation, np.float32)
-        if self._is_image:
-            return shrink(Image.fromarray(self._picture()), self._size)
-        return np.asarray(spaces.flatten(self._space, observation), np.float32)
+        # Some environments sample their own spaces, whose generators `reset` does not seed.
+        for space in (observations, actions):
+            space.seed(seed)
 
     def reset(self) -> Array:
-        observation, _ = self._env.reset(seed=self._seed)
-        self._seed = None
-        return self._frame(observation)
+        result = self._env.reset(seed=self._seed)
+        if self._seed is not None:
+            if not old_gym.has_info(result):
+                raise old_gym.mixed_interface("`reset` gives no (observation, info) pair")
+            self._observer.check(result[0])
+        self.observation, self._seed = result[0], None
+        return self._observer.frame(self.observation)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool]:
-        observation, reward, terminated, truncated, _ = self._env.step(action)
-        return self._frame(observation), float(reward), bool(terminated), bool(truncated)
+        try:
+            self.observation, reward, terminated, truncated, _ = self._env.step(action)
+        except ValueError as error:
+            if old_gym.FOUR_VALUES in str(error):
+                raise old_gym.mixed_interface("`step` gives four values") from None
+            raise
+        return self._observer.frame(self.observation), float(reward), bool(terminated), bool(truncated)
 
-    def render(self) -> Array:
-        if self._env.render_mode == "rgb_array":
-            return np.asarray(self._env.render())
-        if self._is_image:
-            return self._picture()
+    def _observed_picture(self) -> Array:
+        for reader in self._observer.readers:
+            if isinstance(reader, ImageReader):
+                newest = reader.arranged(reader.pick(self.observation))[:, :, -1]
+                return newest if newest.shape[2] == 3 else newest.mean(axis=2).astype(np.uint8)
+            if isinstance(reader, GridReader) and reader.symbols:
+                cells = reader.read(reader.pick(self.observation))
+                return _PALETTE[cells @ (7 * np.arange(cells.shape[2]) + 1) % 256].astype(np.uint8)
         raise UserError("This environment draws no picture: it needs the render mode 'rgb_array'.")
 
+    def render(self) -> Array:
+        if getattr(self._env, "render_mode", None) != "rgb_array":
+            return self._observed_picture()
+        if "mujoco" in sys.modules:
+            _choose_mujoco_renderer()
+        return np.asarray(self._env.render())
+
+    def warnings(self) -> list[str]:
+        normalises = any(isinstance(layer, gymnasium.wrappers.NormalizeObservation) for layer in layers(self._env))
+        return normalises * [
+            "NormalizeObservation's statistics are not saved, so evaluation will see other numbers than training did. "
+            "Remove it: the agent normalises its observations."
+        ]
+
     def close(self) -> None:
-        self._env.close()
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+
+def make_game(name: str, settings: EnvSettings, seed: int, render: bool) -> Game:
+    return GymGame(settings, seed, render, name)

@@ -1,14 +1,16 @@
 """From a profile's `env` section to a batch of environments."""
 
-import importlib.util
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs import atari, families
+from rlaunch.common.references import import_object
 from rlaunch.envs.augment import make_augmenter
-from rlaunch.envs.base import Env, Game
+from rlaunch.envs.base import Env
+from rlaunch.envs.families import find_family, require_packages
 from rlaunch.envs.settings import EnvSettings
 
 
@@ -17,31 +19,36 @@ def derive_seeds(count: int, *origin: int) -> list[int]:
     return np.random.SeedSequence(origin).generate_state(count).tolist()
 
 
-def make_env(settings: EnvSettings, seeds: Sequence[int], render: bool = False, training: bool = False) -> Env:
-    """One game for each seed. With `render`, the first can draw itself. Masks and noise are for `training` only."""
-    rules, (family, name) = atari.parse_id(settings.id), families.identify(settings.id) or ("", "")
-    if settings.options and (rules or family):
-        raise UserError(f"{settings.id} takes no env.options. Remove them; Procgen's go under env.procgen.")
-    if family and importlib.util.find_spec(families.EXTRAS[family]) is None:
-        raise UserError(f"{settings.id} needs the extra '{family}': {families.install_command(family)}")
+def make_env(
+    settings: EnvSettings, seeds: Sequence[int], render: bool = False, training: bool = False, seed_globals: bool = True
+) -> Env:
+    """One game for each seed. With `render`, the first can draw itself. Masks and noise are for `training` only.
+
+    Many environments draw from Python's or NumPy's global generator, so the first seed seeds those too.
+    """
+    if seed_globals:
+        random.seed(seeds[0])
+        np.random.seed(seeds[0] % 2**32)
+    family, name = find_family(settings)
+    for key in ("options", "wrappers"):
+        if getattr(settings, key) and key not in family.keys:
+            raise UserError(
+                f"{settings.id} takes no env.{key}, since rlaunch plays it without Gymnasium. Remove them. "
+                "Procgen's options go under env.procgen, and `ale_py:ALE/Pong-v5` is Atari through Gymnasium."
+            )
+    require_packages(settings.id, family.packages, family.extra)
     augment = make_augmenter(settings.augment, seeds[0], training)
-    games: Sequence[Game]
-    if family == "procgen":
-        from rlaunch.envs.procgen import ProcgenEnv
-
-        return ProcgenEnv(name, settings, seeds, augment)
-    if family == "doom":
-        from rlaunch.envs.doom import DoomGame
-
-        games = [DoomGame(name, settings, seed) for seed in seeds]
-    elif family == "mario":
-        from rlaunch.envs.mario import MarioGame
-
-        games = [MarioGame(name, settings) for _ in seeds]
-    elif rules:
-        games = [atari.AtariGame(rules, settings, seed) for seed in seeds]
-    else:
-        from rlaunch.envs.gym import GymGame
-
-        games = [GymGame(settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
+    maker = family.make_batch or family.make_game
+    if maker is None:
+        raise UserError(f"The family '{family.name}' has no maker. Give it `make_game`.")
+    make: Callable[..., Any] = import_object(maker) if isinstance(maker, str) else maker
+    if family.make_batch:
+        return make(name, settings, seeds, augment)
+    try:
+        games = [make(name, settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
+    except ModuleNotFoundError as error:
+        fix = "Install it, or work in the folder that holds it."
+        if error.name == "gym":
+            fix = "It is written for the old gym package: install gym, or change its imports to gymnasium."
+        raise UserError(f"{settings.id}: {error}. {fix}") from None
     return Env(games, settings.frames, settings.max_steps, augment)

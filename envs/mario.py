@@ -4,10 +4,8 @@ import io
 from contextlib import redirect_stderr
 from typing import Any
 
-from PIL import Image
-
 from rlaunch.envs.base import Array, Game
-from rlaunch.envs.images import shrink
+from rlaunch.envs.observations import ImageReader, Observer
 from rlaunch.envs.settings import EnvSettings
 
 with redirect_stderr(io.StringIO()):  # old Gym prints advice that rlaunch's users cannot act on
@@ -42,10 +40,14 @@ class MarioGame(Game):
 
     def __init__(self, level: str, settings: EnvSettings) -> None:
         self._level = _Level(target=tuple(map(int, level.split("-"))))
-        self._size, self._distance, self._arrived = settings.size, 0, False
+        self._distance, self._arrived = 0, False
+        self._reader = ImageReader(
+            shape=self._level.screen.shape, axes="hwc", size=settings.size, grey=None if settings.colour else "green"
+        )  # green is near enough to grey, and costs no arithmetic
+        self.observer = Observer([self._reader])
 
     def _frame(self) -> Array:
-        return shrink(Image.fromarray(self._level.screen[..., 1]), self._size)  # green is near enough to grey
+        return self._reader.read(self._level.screen)
 
     def reset(self) -> Array:
         self._level.reset()
@@ -72,3 +74,7 @@ class MarioGame(Game):
 
     def close(self) -> None:
         self._level.close()
+
+
+def make_game(name: str, settings: EnvSettings, _seed: int, _render: bool) -> Game:
+    return MarioGame(name, settings)

@@ -1,14 +1,19 @@
 """The `env` section of a profile."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from rlaunch.common.fields import Section, Size
 
 Row = Annotated[int, Meta(ge=0, le=210)]
 Level = Annotated[int, Meta(ge=0, lt=2**30)]
 Augmentation = Literal["none", "cutout", "cross", "randcrop", "randcuts", "jitter", "random", "recenter"]
+# `legacy` is how version 0.1 read every observation: one uint8 array as a grey image, and all else as one vector.
+Treatment = Literal["auto", "image", "grid", "vector", "legacy"]
+_REFERENCE = re.compile(r"(\w+(?:\.\w+)*)[:.](\w+)")
 
 
 class ProcgenSettings(Section, frozen=True):
@@ -39,7 +44,39 @@ class EnvSettings(Section, frozen=True):
     options: dict[str, Any] = {}
     procgen: ProcgenSettings = ProcgenSettings()
     augment: Augmentation = "none"
+    colour: bool = False
+    observations: Treatment = "auto"
+    wrappers: tuple[Any, ...] = ()
+    family: Annotated[str, Meta(pattern=r"\A[\w.]+:\w+\Z")] | None = None
 
     def __post_init__(self) -> None:
         if self.atari_rows[0] >= self.atari_rows[1]:
             raise ValueError("atari_rows must be [top, bottom] with top above bottom, such as [34, 194]")
+        # One spelling, so that runs compare equal and whoever looks for `module:name` finds each wrapper.
+        calls = self.wrapper_calls()
+        force_setattr(self, "wrappers", tuple({name: keywords} if keywords else name for name, keywords in calls))
+
+    def wrapper_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each wrapper's `module:name` and keywords, the innermost first."""
+        calls = []
+        for entry in self.wrappers:
+            name, keywords = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, None)
+            match = _REFERENCE.fullmatch(name.strip()) if isinstance(name, str) else None
+            if match is None or not isinstance(keywords, dict | None):
+                raise ValueError(
+                    f"wrappers cannot hold {str(entry)[:80]}. Write each as `module:name`, or with keywords "
+                    "as `module:name: {keyword: value}`."
+                )
+            calls.append((f"{match[1]}:{match[2]}", keywords or {}))
+        return calls
+
+
+def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored profile whose `env` reads observations as it did when the profile was stored.
+
+    Of the environments that version 0.1 could train on, only users' own are read differently now.
+    """
+    env = stored.get("env")
+    if isinstance(env, dict) and "observations" not in env and re.match("(?!procgen:).*:", str(env.get("id"))):
+        return stored | {"env": env | {"observations": "legacy"}}
+    return stored

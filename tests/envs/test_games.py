@@ -166,5 +166,6 @@ def test_augmentations_are_seeded_and_off_at_test_time(name):
 
 
 def test_actors_never_import_torch():
-    code = "import sys, rlaunch.train.actor, rlaunch.train.pictures, rlaunch.envs.gym; sys.exit('torch' in sys.modules)"
+    modules = "rlaunch.train.central.actor, rlaunch.train.reporting.video, rlaunch.envs.gym"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
