@@ -167,6 +167,8 @@ class Env:
     Observations come in one array that the next step overwrites.
     """
 
+    metrics: tuple[str, ...] = ()  # the keys of its episodes' `facts`
+
     def __init__(
         self,
         games: Sequence[Game],

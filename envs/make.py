@@ -42,13 +42,16 @@ def make_env(
     if maker is None:
         raise UserError(f"The family '{family.name}' has no maker. Give it `make_game`.")
     make: Callable[..., Any] = import_object(maker) if isinstance(maker, str) else maker
-    if family.make_batch:
-        return make(name, settings, seeds, augment)
     try:
-        games = [make(name, settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
+        if family.make_batch:
+            env: Env = make(name, settings, seeds, augment)
+        else:
+            games = [make(name, settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
+            env = Env(games, settings.frames, settings.max_steps, augment)
     except ModuleNotFoundError as error:
         fix = "Install it, or work in the folder that holds it."
         if error.name == "gym":
             fix = "It is written for the old gym package: install gym, or change its imports to gymnasium."
         raise UserError(f"{settings.id}: {error}. {fix}") from None
-    return Env(games, settings.frames, settings.max_steps, augment)
+    env.metrics = family.metrics
+    return env

@@ -69,7 +69,7 @@ def _image_warning(reader: ImageReader, values: list[Any]) -> str | None:
     )
 
 
-def survey(env: Env, metrics: tuple[str, ...] = ()) -> Survey:
+def survey(env: Env) -> Survey:
     """This may play `env` at random for a moment."""
     warnings = env.games[0].warnings()
     samples = _sample(env, env.observer) if env.observer and env.games[0].observation is not None else {}
@@ -86,4 +86,4 @@ def survey(env: Env, metrics: tuple[str, ...] = ()) -> Survey:
                 f"Preprocessing makes different states equal: '{reader.name}' changes, and the agent does not see it. "
                 "If the task depends on it, add a wrapper to env.wrappers that turns it into numbers."
             )
-    return Survey(summary=summary(env), warnings=warnings, metrics=list(metrics))
+    return Survey(summary=summary(env), warnings=warnings, metrics=list(env.metrics))

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from rlaunch.algos.settings import AgentSettings as AgentSettings
     from rlaunch.algos.settings import OptimizerSettings as OptimizerSettings
     from rlaunch.algos.vtrace import VTrace as VTrace
+    from rlaunch.envs.actions import ActionSpace as ActionSpace
+    from rlaunch.envs.base import Game as Game
     from rlaunch.envs.base import Spaces as Spaces
+    from rlaunch.envs.family import Family as Family
+    from rlaunch.envs.settings import EnvSettings as EnvSettings
 
 _NAMES = {
     "algos.a3c": ["A3C"],
@@ -34,7 +38,10 @@ _NAMES = {
     "algos.r2d2": ["R2D2"],
     "algos.settings": ["AgentSettings", "OptimizerSettings"],
     "algos.vtrace": ["VTrace"],
-    "envs.base": ["Spaces"],
+    "envs.actions": ["ActionSpace"],
+    "envs.base": ["Game", "Spaces"],
+    "envs.family": ["Family"],
+    "envs.settings": ["EnvSettings"],
 }
 _MODULES = {name: f"rlaunch.{module}" for module, names in _NAMES.items() for name in names}
 

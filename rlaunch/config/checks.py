@@ -9,7 +9,7 @@ from rlaunch.common.errors import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
 from rlaunch.config.schema import BUILT_IN_KEYS, PROFILE_VERSION, SCRIPT_KEYS, Environ, Profile
-from rlaunch.envs.families import procgen_game
+from rlaunch.envs.families import can_recenter
 
 _SHELL_OPERATORS = {"|", "||", "&&", "&", ">", ">>", "<", "2>&1", "2>", "&>"}
 _TYPOGRAPHY = re.compile(r"[\s=]([\u2018\u201c]|[\u2013\u2014](?=\w))")
@@ -53,7 +53,7 @@ def check_profile(profile: Profile, binder: Binder) -> None:
 
 def _check_training(profile: Profile, binder: Binder) -> None:
     env = profile.training_env
-    if env.augment == "recenter" and procgen_game(env.id) != "fruitbot":
+    if env.augment == "recenter" and not can_recenter(env):
         binder.refuse(("env", "augment"), f"'recenter' finds fruitbot's robot, and {env.id} has none. Choose another.")
     levels, holdout = env.procgen, profile.holdout
     if holdout.episodes and levels.overlaps(holdout.start_level, holdout.num_levels):

@@ -7,6 +7,7 @@ import msgspec
 from rlaunch.common.errors import RunError
 from rlaunch.config.notify import notify_record, store_notify
 from rlaunch.config.schema import Profile
+from rlaunch.envs.settings import as_trained
 from rlaunch.runs.rundir import RunDir
 
 
@@ -36,7 +37,7 @@ def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:
         for name, environ in (run.profile_environ.read() or {} if with_environ else {}).items():
             (settings["processes"][name] if name else settings)["environ"] = environ
         settings["notify"] = (notify_record(run).read() if with_environ else None) or {}
-        return msgspec.convert(settings, Profile)
+        return msgspec.convert(as_trained(settings), Profile)
     except (msgspec.ValidationError, KeyError) as error:
         raise RunError(f"{run.profile.path} is not a valid profile: {error}. Undo any edit.") from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlaunch.common.errors import RunError
+from rlaunch.envs.family import Survey
 from rlaunch.runs.files import Record
 from rlaunch.runs.progress import ProgressRecord
 from rlaunch.runs.records import (
@@ -38,6 +39,7 @@ class RunDir:
         self.outcome = Record(path / "outcome.json", Outcome)
         self.progress = ProgressRecord(path / "progress.json")
         self.held_out = Record(path / "held-out.json", HeldOut)
+        self.survey = Record(path / "environment.json", Survey)
         self.job = Record(path / "job.json", Job, durable=True)
         self.labels = Record(path / "labels.json", list[str], durable=True)
         self.code = path / "code"
