@@ -52,7 +52,11 @@ Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Seed for w
 Mode = Annotated[str | None, typer.Option("--mode", "-m", metavar="tmux|nohup|child|slurm", help="Where it runs.")]
 EnvId = Annotated[str | None, typer.Option("--env-id", "-e", metavar="ID", help="The environment.")]
 LogDir = Annotated[Path | None, typer.Option("--log-dir", "-l", metavar="DIR", help="Keep the run in DIR/NAME.")]
-Gpus = Annotated[str | None, typer.Option(metavar="0,1", help="GPUs, counted within the visible ones.")]
+Gpus = Annotated[
+    str | None,
+    typer.Option(metavar="0,1|auto", help="GPUs among the visible ones. auto, auto:2 or auto:1/4 takes free ones."),
+]
+Queue = Annotated[bool, typer.Option("--queue", help="Wait in the machine's queue until there is room.")]
 Cpus = Annotated[str | None, typer.Option(metavar="0-5", help="Pin every process to these cores.")]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter, or its environment's folder.")]
 Settings = Annotated[

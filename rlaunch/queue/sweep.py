@@ -1,160 +1,202 @@
-"""A sweep's record: the runs to make, kept so that it can go on after any interruption."""
+"""A sweep's folder: the runs to make, kept so that it can go on after any interruption."""
 
 import itertools
-import math
 import os
 import re
-import subprocess
-from collections.abc import Sequence
-from pathlib import Path
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError
-from rlaunch.config import load
 from rlaunch.config.schema import Profile
-from rlaunch.launch import plan, start
-from rlaunch.launch.shutdown import stop_run
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.keeper_start import own_module_argv
+from rlaunch.queue.needs import sweep_of
+from rlaunch.queue.search_space import SEARCH_FORMAT, Search, Trials
 from rlaunch.runs import home
-from rlaunch.runs.files import Record, try_lock
+from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Mode
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
 
-SWEEP_FORMAT = 1
-MAX_RUNS = 10_000
+SWEEP_FORMAT = 2
 
 
 class Sweep(Struct, frozen=True, kw_only=True):
+    """A search has one job, which each trial amends."""
+
     format: int = SWEEP_FORMAT
     profile: str
     cwd: str
     log_dir: str | None
     jobs: list[Profile]
+    search: Search | None = None
+    labels: list[str] = []
+    code: str | None = None  # the digest of the frozen code, where it runs any of the user's
+    on_end: str | None = None
+    mode: Mode | None = None
+
+    @property
+    def total(self) -> int:
+        return self.search.trials if self.search else len(self.jobs)
+
+    def is_same_work(self, other: "Sweep") -> bool:
+        """A search may be given more trials, and any sweep another mode, hook or label."""
+
+        def work(sweep: Sweep) -> tuple[Any, ...]:
+            return sweep.profile, sweep.cwd, sweep.log_dir, sweep.jobs, sweep.search and replace(sweep.search, trials=0)
+
+        return work(self) == work(other)
 
 
-class Runner(Struct, frozen=True):
-    identity: Identity
+class Attempt(Struct, frozen=True, kw_only=True):
+    """Exists from the command that starts or continues a sweep until the sweep ends or is stopped."""
+
+    id: str
+    host: str
     mode: Mode
     parallel: int | None
+    environ: dict[str, str]
+    python: str
+    retry: list[int] = []  # the jobs whose runs had ended unfinished, until each has been started again
+
+
+class FirstRunner(Struct, frozen=True):
+    """A sweep of format 1 had a process of its own."""
+
+    identity: Identity
+    mode: Mode
 
 
 class SweepDir:
     def __init__(self, name: str) -> None:
         self.name, self.path = name, home.home() / "sweeps" / name
-        self.record = Record(self.path / "sweep.json", Sweep, private=True, durable=True)  # holds `environ`
-        self.runner = Record(self.path / "runner.json", Runner)
-        self.lock, self.log = self.path / "runner.lock", self.path / "runner.log"
+        # These hold `environ`.
+        self.record = Record(self.path / "sweep.json", Sweep, private=True, durable=True)
+        self.attempt = Record(self.path / "attempt.json", Attempt, private=True, durable=True)
+        self.trials = Record(self.path / "trials.json", Trials, private=True, durable=True)
+        self.making = Record(self.path / "making.json", str)  # the name of the run that was made last
+        self.code = self.path / "code"
+        self.best_profile = self.path / f"{name}-best.yaml"
+        self.first_runner = Record(self.path / "runner.json", FirstRunner)
+        self.log, self.hook_log = self.path / "runner.log", self.path / "hooks.log"
 
-    def read(self) -> Sweep:
+    @cached_property
+    def _sweep(self) -> Sweep:
         sweep = self.record.read()
         if sweep is None or sweep.format > SWEEP_FORMAT:
             raise RunError(f"{self.record.path} is damaged, or needs a newer rlaunch. Use another --name.")
         return sweep
 
+    def read(self) -> Sweep:
+        """Read once, since 10,000 jobs make a large file."""
+        return self._sweep
+
+    def write(self, sweep: Sweep) -> None:
+        self.record.write(sweep)
+        self._sweep = sweep
+
+    def read_trials(self) -> Trials:
+        trials = self.trials.read() if self.trials.exists() else Trials()
+        if trials is None or trials.format > SEARCH_FORMAT:
+            raise RunError(f"{self.trials.path} is damaged, or needs a newer rlaunch. Use another --name.")
+        return trials
+
+    def say(self, message: str) -> None:
+        """Keep a problem for whoever follows the sweep."""
+        with self.log.open("a", errors="replace") as log:
+            print(message, file=log)
+
     def run_name(self, index: int) -> str:
         return f"{self.name}-{index + 1}"
 
     def run(self, index: int) -> RunDir | None:
-        try:
-            return home.find_run(self.run_name(index))
-        except UserError:
-            return None
+        """A run that only happens to have one of the sweep's names is not its own."""
+        run = home.listed_run(self.run_name(index))
+        return run if run and sweep_of(run) == self.name else None
 
     def runs(self) -> list[RunDir]:
-        return [run for index in range(len(self.read().jobs)) if (run := self.run(index))]
+        """Found by their names, so that a sweep whose record is damaged can still be stopped and removed."""
+        numbers = (name.removeprefix(f"{self.name}-") for name in home.names() if name.startswith(f"{self.name}-"))
+        indices = sorted({int(number) - 1 for number in numbers if number.isdecimal()})
+        return [run for index in indices if (run := self.run(index))]
 
     def is_running(self) -> bool:
-        runner = self.runner.read()
-        return runner is not None and runner.identity.is_alive()
+        """Also while it waits in the queue, and after a reboot that cut it short."""
+        return self.attempt.exists() or (
+            (runner := self.first_runner.read()) is not None and runner.identity.is_alive()
+        )
 
 
 def existing(name: str) -> SweepDir | None:
     folder = SweepDir(name)
-    return folder if "/" not in name and os.path.exists(folder.record.path) else None
+    return folder if "/" not in name and name.strip(".") and os.path.exists(folder.record.path) else None
+
+
+def named(name: str | None) -> SweepDir | None:
+    """The sweep that a command's RUN means. A run of the same name comes first."""
+    folder = existing(name) if name else None
+    return folder if folder and not home.listed_run(folder.name) else None
+
+
+def all_sweeps() -> list[SweepDir]:
+    return [SweepDir(path.parent.name) for path in sorted((home.home() / "sweeps").glob("*/sweep.json"))]
+
+
+def live_sweeps() -> list[SweepDir]:
+    return [folder for folder in all_sweeps() if folder.is_running()]
+
+
+def going_sweep_of(run: RunDir) -> SweepDir | None:
+    """The sweep that made the run, if it is still going and so would make the run again."""
+    try:
+        folder = existing(sweep_of(run) or "")
+    except OSError:
+        return None
+    return folder if folder and folder.is_running() else None
 
 
 def runs_named(name: str) -> list[RunDir]:
     """One run, or a sweep's."""
-    try:
-        return [home.find_run(name)]
-    except home.NoSuchRunError:
-        if folder := existing(name):
-            return folder.runs()
-        raise
+    return folder.runs() if (folder := named(name)) else [home.find_run(name)]
 
 
-def stop(folder: SweepDir) -> None:
-    if runner := folder.runner.read():
-        process_tree.terminate([runner.identity], grace=60)
-    for run in filter(is_live, folder.runs()):
-        stop_run(run, "its sweep was stopped")
+def forget(folder: SweepDir) -> None:
+    """Delete what is left of a sweep once its runs have been removed."""
+    if folder.is_running() or folder.runs():
+        raise RunError("it still has runs.")
+    shutil.rmtree(folder.path)
 
 
-def _axis(grid: str) -> list[load.Override]:
-    key, equals, text = grid.partition("=")
-    # A comma inside brackets belongs to a list or mapping.
-    values = [value.strip() for value in re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", text) if value.strip()]
-    if not equals or not values:
-        raise UserError(f"--grid takes KEY=A,B, such as optimizer.learning_rate=1e-3,3e-3. Got '{grid}'.")
-    return [load.parse_assignment(f"{key}={value}", "--grid") for value in dict.fromkeys(values)]
+def _candidates(sweep: Sweep, name: str | None) -> Iterator[SweepDir]:
+    base = f"{home.tidy_name(sweep.profile)}-sweep"
+    numbered = (f"{base}{number if number > 1 else ''}" for number in itertools.count(1))
+    return map(SweepDir, [name] if name else numbered)
 
 
-def expand(path: Path, changes: list[load.Override], grids: Sequence[str], seeds: int) -> list[Profile]:
-    """Every setting once before any second seed, so that a sweep cut short still compares them all."""
-    axes = [_axis(grid) for grid in grids]
-    if len({axis[0].key for axis in axes}) < len(axes):
-        raise UserError("--grid names one key twice. Give all its values in one: KEY=A,B,C.")
-    if (count := math.prod(map(len, axes)) * seeds) > MAX_RUNS:
-        raise UserError(f"That makes {count:,} runs, and the limit is {MAX_RUNS:,}. Use a smaller grid.")
-    cells = [load.load_profile(path, [*changes, *cell]) for cell in itertools.product(*axes)]
-    if any(cell.built_in and cell.steps is None for cell in cells):
-        raise UserError("These runs might never end. Give the sweep --steps.")
-    return [
-        replace(
-            cell,
-            seed=((cell.seed or 0) + offset) % 2**32,
-            tensorboard=bool(cell.tensorboard),
-            htop=bool(cell.htop),
-        )
-        for offset in range(seeds)
-        for cell in cells
-    ]
+def find_same(sweep: Sweep, name: str | None) -> SweepDir | None:
+    """The latest sweep that an earlier use of the same command made."""
+    pattern = re.escape(name) if name else re.escape(f"{home.tidy_name(sweep.profile)}-sweep") + r"\d*"
+    folders = (folder for folder in all_sweeps() if re.fullmatch(pattern, folder.name))
+    for folder in sorted(folders, key=lambda folder: (len(folder.name), folder.name), reverse=True):
+        with suppress(RunError):
+            if folder.read().is_same_work(sweep):
+                return folder
+    return None
 
 
-def open_sweep(sweep: Sweep, name: str | None, mode: Mode, create: bool) -> SweepDir:
-    """The sweep with these same runs if there is one, or else a new one."""
+def claim(sweep: Sweep, name: str | None) -> SweepDir:
+    """A new, empty folder, under a name that neither a sweep nor a run stands in the way of."""
     if name is not None:
         home.check_name(name)
-        home.check_name(f"{name}-{len(sweep.jobs)}")
-    start.up(start.Request(sweep.jobs[0], sweep.profile, mode=mode), dry_run=True)  # refuses a bad --python now
-    base = f"{home.tidy_name(sweep.profile)}-sweep"
-    for candidate in [name] if name else (f"{base}{number if number > 1 else ''}" for number in itertools.count(1)):
-        folder = SweepDir(candidate)
-        if folder.record.read() == sweep:
-            return folder
-        if not folder.path.exists() and not any(map(folder.run, range(len(sweep.jobs)))):
-            if not create:
-                raise UserError("No sweep has these settings. Give the sweep's name in place of PROFILE.")
+        home.check_name(f"{name}-{sweep.total}")
+    for folder in _candidates(sweep, name):
+        names = [folder.name, *map(folder.run_name, range(sweep.total))]
+        if not folder.record.exists() and not any(map(home.listed_run, names)):
+            shutil.rmtree(folder.path, ignore_errors=True)  # what a killed command left
             folder.path.mkdir(parents=True)
-            folder.record.write(sweep)
             return folder
-    raise UserError(f"The name '{name}' is taken by another sweep or its runs. Choose another --name.")
-
-
-def ensure_runner(folder: SweepDir, mode: Mode, parallel: int | None) -> None:
-    """The runner inherits the lock, so there are never two, and has its own session, so it outlives ours."""
-    if lock := try_lock(folder.lock):
-        with lock, folder.log.open("wb") as log:
-            folder.runner.remove()
-            runner = subprocess.Popen(
-                own_module_argv("rlaunch.queue.sweep_runner", folder.name),
-                env={**plan.caller_environ(), "RLAUNCH_HOME": str(home.home())},
-                cwd=cwd if os.path.isdir(cwd := folder.read().cwd) else None,
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[lock.fileno()], start_new_session=True,
-            )  # fmt: skip
-            folder.runner.write(Runner(Identity.of(runner.pid), mode, parallel))
+    raise UserError(f"The name '{name}' is taken by another sweep or by a run. Choose another --name.")

@@ -164,6 +164,23 @@ def all_runs() -> list[RunDir]:
     return sorted(runs.values(), key=lambda run: run.name)
 
 
+def names() -> list[str]:
+    return sorted(os.listdir(_index())) if _index().is_dir() else []
+
+
+def unended_runs() -> list[RunDir]:
+    """Those that are queued or live, or that vanished. It takes one `stat` for each run that has ended."""
+    index, mark = _index(), RunDir(Path()).caller_environ.path  # a keeper's last act is to remove that
+    runs = (_open(index / name) for name in names() if os.path.exists(f"{index}/{name}/{mark}"))
+    return list({os.path.realpath(run.path): run for run in runs}.values())
+
+
+def listed_run(name: str) -> RunDir | None:
+    """The run of this name in the home, damaged or not."""
+    entry = _index() / name
+    return _open(entry) if "/" not in name and name.strip(".") and os.path.lexists(entry) else None
+
+
 def _at_path(reference: str) -> RunDir:
     """Under its name in this home, or else under a path that leads to it."""
     path = Path(os.path.realpath(os.path.expanduser(reference)))
@@ -174,9 +191,7 @@ def _at_path(reference: str) -> RunDir:
 
 def find_run(reference: str, even_broken: bool = False) -> RunDir:
     """The run with this name, or in this directory."""
-    entry = _index() / reference
-    if "/" not in reference and reference.strip(".") and os.path.lexists(entry):
-        run = _open(entry)
+    if run := listed_run(reference):
         if not even_broken:
             run.manifest()
         return run
@@ -184,8 +199,8 @@ def find_run(reference: str, even_broken: bool = False) -> RunDir:
         run = _at_path(reference)
         run.manifest()
         return run
-    names = [run.name for run in all_runs()]
-    hint = suggest(reference, names) if names else "Start one with `rlaunch up PROFILE`."
+    known = [run.name for run in all_runs()]
+    hint = suggest(reference, known) if known else "Start one with `rlaunch up PROFILE`."
     raise NoSuchRunError(f"No run is named '{reference}'. {hint}")
 
 

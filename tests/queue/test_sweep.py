@@ -1,9 +1,15 @@
 """Sweeps."""
 
+import json
+import os
+import signal
+
 import pytest
 from harness import REPOSITORY, RLAUNCH, eventually, python
 
 from rlaunch.runs import metrics
+from rlaunch.runs.files import Record
+from rlaunch.runs.identity import Identity
 
 EXAMPLES = REPOSITORY / "examples"
 # Logs a return of `gain` times the step, and waits from step 4 on while a file `pause<gain>` exists.
@@ -22,7 +28,7 @@ for step in range(1, int(sys.argv[3]) + 1):
 
 def logger_profile(cli, steps, **process):
     command = python(LOGGER, "{run_dir}/events", "{vars.gain}", str(steps))
-    settings = {"vars": {"gain": 1}, "metrics": {"tag": "score", "stall_timeout": 3}, "tensorboard": False}
+    settings = {"vars": {"gain": 1}, "metrics": {"tag": "score", "window": 1, "stall_timeout": 3}, "tensorboard": False}
     return cli.profile(settings=settings, job={"command": command, **process})
 
 
@@ -59,3 +65,51 @@ def test_an_unmodified_stable_baselines3_script_is_swept_and_compared(cli):
         (1000, {"vars.lr": lr}) for lr in ("7e-4", "0")
     ]
     assert all(run["final_return"] > 8 for run in result["runs"])
+
+
+def test_a_command_is_swept_with_the_code_that_it_began_with(cli):
+    script = cli.write("job.py", "import sys, os, time\nwhile os.path.exists('pause'): time.sleep(0.1)\n")
+    script.write_text(script.read_text() + "open('out', 'a').write(f'old{sys.argv[1:]} ')")
+    pause = cli.write("pause", "")
+    flags = ["sweep", "--grid", "vars.lr=1e-3,a b", "--parallel", 1, "--label", "x", "--on-end", "cat >> end"]
+    command = ["--", "python", "job.py", "{vars.lr}"]
+    cli.run(*flags, "--detach", *command)
+    script.write_text("open('out', 'a').write('new')")
+    eventually(cli.dir("job-sweep-1").keeper.read)
+    assert "is going" in cli.refused("clean", "job-sweep", "--yes", code=1)
+    assert not cli.dir("job-sweep-2").path.exists()
+    pause.unlink()
+    assert len(cli.json("sweep", "job-sweep")["runs"]) == 2
+    assert cli.read("out") == "old['1e-3'] old['a b'] " and cli.status("job-sweep-2")["labels"] == ["x"]
+    assert json.loads(cli.read("end"))["state"] == "finished"
+    assert "keeps to the code that it began with" in cli.run(*flags, *command).stderr
+    cli.run("clean", "job-sweep", "--yes")
+    assert list(cli.home.glob("runs/*")) == list(cli.home.glob("sweeps/*")) == []
+
+
+def test_a_sweep_goes_on_after_a_shutdown_but_not_after_down(cli):
+    script = "echo $0 >> starts; [ $0 = s-1 ] && exit 1; sleep 600"
+    cli.run("sweep", "--name", "s", "--seeds", 4, "--parallel", 1, "--detach", "--", "sh", "-c", script, "{run_name}")
+    eventually(lambda: "s-2" in cli.read("starts"))
+    assert "no ended run" in cli.run("clean", "--yes").stdout
+    queue = cli.home / "queue" / os.listdir(cli.home / "queue")[0]
+    for identity in (Record(queue / "runner.json", Identity).require(), cli.dir("s-2").keeper.require().identity):
+        identity.signal(signal.SIGTERM)
+        eventually(lambda: not identity.is_alive())  # noqa: B023
+    cli.run("queue", "--continue")
+    eventually(lambda: cli.read("starts").split() == ["s-1", "s-2", "s-2"])
+    cli.run("down", "--all")
+    assert cli.leftovers(30) == [] and not cli.dir("s-3").path.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("python job.py", "a command after `--`"),
+        ("--prune -- true", "--prune is for a search"),
+        ("--search vars.x=int(1,2) -- true", "Add --trials"),
+        ("--mode slurm --gpus auto -- true", "--gpus-per-node"),
+    ],
+)
+def test_a_sweep_that_makes_no_sense_is_refused(cli, arguments, message):
+    assert message in cli.refused("sweep", *arguments.split())

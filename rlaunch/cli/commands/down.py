@@ -1,7 +1,8 @@
 """`rlaunch down`."""
 
-from contextlib import suppress
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +11,9 @@ from rlaunch.common.errors import RunError, UserError
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live, read_status
+
+if TYPE_CHECKING:
+    from rlaunch.queue.sweep import SweepDir
 
 REASON = "`rlaunch down` was run"
 
@@ -23,34 +27,86 @@ def _needs_stopping(run: RunDir) -> bool:
         return is_live(run)
 
 
+def _stop(run: RunDir) -> None:
+    from rlaunch.cli.views import status as status_view
+    from rlaunch.launch.shutdown import stop_run
+
+    stop_run(run, REASON)
+    status = read_status(run)
+    output.console().print(status_view.headline(status), status_view.progress_line(status), sep="\n", soft_wrap=True)
+
+
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        problems.append(str(error))
+
+
+def _stop_all() -> None:
+    """First whatever could start more runs, since each run that stops makes room for another."""
+    from rlaunch.cli.views.sweep import say_stopped
+    from rlaunch.queue import census, sweep, sweep_control
+
+    problems, withdrawn = list[str](), []
+    for folder in sweep.live_sweeps():
+        with _noting(problems):
+            if not sweep_control.is_elsewhere(folder):
+                withdrawn.append((folder, sweep_control.withdraw(folder)))
+    for run in list(census.waiting_runs()):
+        with _noting(problems):
+            _stop(run)
+    targets = list(filter(_needs_stopping, home.all_runs()))
+    for run in targets:
+        with suppress(UserError, OSError):  # all begin to save at once, and the loop below reports any trouble
+            if read_status(run).state in ("running", "stalled"):
+                run.end("stopped", REASON)
+    for run in targets:
+        with _noting(problems):
+            _stop(run)
+    for folder, attempt in withdrawn:
+        with _noting(problems):
+            sweep_control.announce_end(folder, attempt)
+            say_stopped(folder)
+    if problems:
+        raise RunError("\n".join(problems))
+
+
+def _only_sweep() -> "SweepDir | None":
+    """The one sweep that is going, if nothing else is."""
+    from rlaunch.queue import sweep
+
+    going = sweep.live_sweeps()
+    if not going:
+        return None
+    others = [run.name for run in home.unended_runs() if is_live(run) and not sweep.going_sweep_of(run)]
+    if len(going) + len(others) > 1:
+        raise UserError(f"Several fit. Name one, or give --all: {', '.join([*(f.name for f in going), *others])}.")
+    return going[0]
+
+
 def down(
     run: options.Run = None,
-    every: Annotated[bool, typer.Option("--all", help="Stop every live run.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Stop every live run and sweep, and empty the queue.")] = False,
 ) -> None:
-    """Checkpoint, stop, and leave no process.
+    """Checkpoint, stop, and leave no process. Takes a run or a sweep, and cancels a queued run.
 
     \b
     Example:
       rlaunch down pong-feudal
     """
-    from rlaunch.cli.views import status as status_view
-    from rlaunch.launch.shutdown import stop_run
+    from rlaunch.queue import sweep
 
     if every and run:
         raise UserError("Name a run or give --all, not both.")
-    targets = [r for r in home.all_runs() if _needs_stopping(r)] if every else [home.choose_run(run, prefer=is_live)]
-    console, problems = output.console(), []
-    for chosen in targets:
-        with suppress(UserError, OSError):  # all begin to save at once, and the loop below reports any trouble
-            if every and read_status(chosen).state in ("running", "stalled"):
-                chosen.end("stopped", REASON)
-    for chosen in targets:
-        try:
-            stop_run(chosen, REASON)
-            status = read_status(chosen)
-        except (UserError, OSError) as error:
-            problems.append(str(error))
-            continue
-        console.print(status_view.headline(status), status_view.progress_line(status), sep="\n", soft_wrap=True)
-    if problems:
-        raise RunError("\n".join(problems))
+    if every:
+        _stop_all()
+    elif folder := sweep.named(run) if run else _only_sweep():
+        from rlaunch.cli.views import sweep as sweep_view
+
+        sweep_view.stop(folder)
+    else:
+        _stop(chosen := home.choose_run(run, prefer=is_live))
+        if folder := sweep.going_sweep_of(chosen):
+            output.note(f"Its sweep goes on with the other runs. To stop that too: rlaunch down {folder.name}")

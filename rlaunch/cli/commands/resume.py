@@ -9,10 +9,11 @@ def resume(
     flags: options.RunFlags,
     run: options.Run = None,
     mode: options.Mode = None,
+    queue: options.Queue = False,
     trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
-    """Continue an ended run from its latest checkpoint.
+    """Continue an ended run from its latest checkpoint, or a sweep.
 
     \b
     Example:
@@ -20,8 +21,13 @@ def resume(
     """
     from rlaunch.cli.views import foreground
     from rlaunch.cli.views.plan import announce_commands
-    from rlaunch.launch import resuming
+    from rlaunch.queue import submit, sweep
 
+    if folder := sweep.named(run):
+        from rlaunch.cli.views import sweep as sweep_view
+
+        sweep_view.resume(folder, flags.overrides(), flags.on_end, mode, as_json)
+        return
     chosen = home.choose_run(run, prefer=lambda candidate: not is_live(candidate))
-    planned = resuming.resume(chosen, flags.overrides(), mode, trust=trust, announce=announce_commands)
+    planned = submit.resume(chosen, flags.overrides(), mode, queued=queue, trust=trust, announce=announce_commands)
     foreground.accompany(planned, as_json)

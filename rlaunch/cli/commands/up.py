@@ -31,6 +31,7 @@ class NewRunFlags:
     env_id: options.EnvId = None
     log_dir: options.LogDir = None
     seed: options.Seed = None
+    queue: options.Queue = False
     pdb: Pdb = False
     dry_run: DryRun = False
     as_json: options.Json = False
@@ -46,11 +47,11 @@ class NewRunFlags:
 def start_new_run(profile: "Profile", profile_name: str, new: NewRunFlags, source: RunDir | None = None) -> None:
     from rlaunch.cli.views import foreground
     from rlaunch.launch import start
+    from rlaunch.queue import submit
 
     log_dir, labels = options.absolute(new.log_dir), new.labels or []
-    planned = start.up(
-        start.Request(profile, profile_name, new.name, new.mode, log_dir, source, labels=labels), new.dry_run
-    )
+    request = start.Request(profile, profile_name, new.name, new.mode, log_dir, source, labels=labels)
+    planned = submit.up(request, new.dry_run, new.queue)
     if not new.dry_run:
         foreground.accompany(planned, new.as_json)
         return
