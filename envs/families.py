@@ -105,7 +105,9 @@ def _minigrid_game(env_id: str) -> str | None:
 
 # Gymnasium takes any id, so it comes last.
 FAMILIES = (
-    Family(name="atari", parse=_atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",)),
+    Family(
+        name="atari", parse=_atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",), crops=True,
+    ),
     Family(
         name="doom", ids=DOOM_IDS, parse=_doom_game, make_game="rlaunch.envs.doom:make_game",
         packages=("vizdoom",), extra="doom", metrics=("success", "rooms", "cells", "map_share"), game_bytes=14 * MIB,
@@ -124,15 +126,15 @@ FAMILIES = (
     Family(
         name="mujoco", ids=[f"{task}-v{version}" for task in _MUJOCO_TASKS for version in (4, 5)],
         make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
-        packages=("mujoco", "imageio"), extra="mujoco", process_bytes=40 * MIB,
+        packages=("mujoco", "imageio", "gymnasium"), extra="mujoco", process_bytes=40 * MIB,
     ),
     Family(
         name="minigrid", parse=_minigrid_game, make_game="rlaunch.envs.minigrid:make_game",
-        keys=("options", "wrappers"), packages=("minigrid",), extra="minigrid",
+        keys=("options", "wrappers"), packages=("minigrid", "gymnasium"), extra="minigrid",
     ),
     Family(
         name="gymnasium", parse=str, make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
-        packages=("gymnasium",),
+        packages=("gymnasium",), similar_rewards=False,
     ),
 )  # fmt: skip
 EXTRAS = {family.extra: family.packages[0] for family in FAMILIES if family.extra}

@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 
 from rlaunch.common.fields import Section, Size
 
+ATARI_SCREEN_ROWS = (0, 210)
 Row = Annotated[int, Meta(ge=0, le=210)]
 Level = Annotated[int, Meta(ge=0, lt=2**30)]
 Augmentation = Literal["none", "cutout", "cross", "randcrop", "randcuts", "jitter", "random", "recenter"]

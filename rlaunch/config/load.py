@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from rlaunch.config.binding import Binder, fold
 from rlaunch.config.checks import check_profile
 from rlaunch.config.formats import starter_kit
 from rlaunch.config.schema import Profile, Workers
+from rlaunch.config.task_change import task_change_notice
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.machine.gpus import visible_gpus
 
@@ -113,8 +115,14 @@ def _tell_once(notice: str) -> None:
 
 
 def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = _tell_once) -> Profile:
-    """`tell` gets the notices of a file that had to be translated. By default they go to stderr."""
-    return bind_profile(_with_ancestors(path, overrides, tell), overrides)
+    """`tell` gets the notices of a translated file, or of a change of task. By default they go to stderr."""
+    nodes, given = _with_ancestors(path, overrides, tell), {fold(override.key) for override in overrides}
+    profile = bind_profile(nodes, overrides)
+    if "env.id" in given:
+        with suppress(UserError):  # a file that names no task
+            for line in task_change_notice(bind_profile(nodes, []), profile, given):
+                tell(line)
+    return profile
 
 
 def amend(profile: Profile, overrides: Sequence[Override]) -> Profile:

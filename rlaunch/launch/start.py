@@ -19,6 +19,7 @@ from rlaunch.config.notify import hide_hooks
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
 from rlaunch.launch import agent_class, memory, plan, warm_start
+from rlaunch.launch.agent_packages import require_agent_packages
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import exclusively
 from rlaunch.launch.snapshot.keeping import freeze, keep_code
@@ -206,6 +207,7 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
             manifest = _with_origins(run, manifest, request, hold, notices)
         with planned_with_ports(run, manifest, profile, caller, notices, not (dry_run or hold)) as (planned, ports):
             if not dry_run:
+                require_agent_packages(planned.profile, planned.processes[0].env)
                 run.prepare_launch()
                 hand_over(planned, caller, ports, hold)
     except BaseException:

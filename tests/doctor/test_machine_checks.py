@@ -43,7 +43,8 @@ def test_missing_packages_are_looked_for_in_the_interpreter_that_will_run(cli, t
     cli.write("main.py", "import os, helper\nfrom yaml import safe_load\n")
     checks = findings(cli, cli.profile(a="python main.py", b="python gone.py"), env=active, code=1)
     assert with_status(checks, "fail") == {"package pyyaml", "command"}
-    assert "No module named" in cli.run("up", "pong-a3c", "--workers", 1, env=active, code=1).stderr
+    lacking = cli.refused("up", "pong-a3c", "--workers", 1, env=active)
+    assert "needs torch, numpy" in lacking and "ale-py, which" in lacking and not cli.dir("pong-a3c").path.exists()
 
 
 @pytest.mark.parametrize(
