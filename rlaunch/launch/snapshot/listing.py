@@ -8,11 +8,16 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from rlaunch.runs import home
+from rlaunch.runs.files import Record
 
 CODE_SUFFIXES = (".py", ".pyx", ".sh", ".bash", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".rs", ".jl", ".lua")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".gin", ".ini", ".cfg", ".xml")
 MAX_ENTRIES_OUTSIDE_GIT = 20_000
+# At the root of code that was sent from another machine, without its repository.
+SENT_RECORD = ".rlaunch-sent.json"
 # Folders that hold installed packages or a run's output, by their name or by a file in them.
 _OUTPUT_FOLDERS = {"__pycache__", "node_modules", "site-packages", "wandb", "mlruns"}
 _OUTPUT_MARKS = ("pyvenv.cfg", "conda-meta", "run.json", "code.json")
@@ -29,6 +34,15 @@ class Listing(NamedTuple):
     problems: list[str]
 
 
+class Sent(Struct, frozen=True):
+    """What git said of the code on the machine that sent it."""
+
+    commit: str | None
+    files: list[str]
+    changed: list[str]
+    format: int = 1
+
+
 def _git(folder: Path, *arguments: str) -> list[str] | None:
     try:
         command = ["git", "--no-optional-locks", *arguments]
@@ -37,6 +51,10 @@ def _git(folder: Path, *arguments: str) -> list[str] | None:
         return None
     text = os.fsdecode(answer.stdout)
     return None if answer.returncode else [*filter(None, text.split("\0" if "-z" in arguments else "\n"))]
+
+
+def tracked_files(root: Path) -> list[str]:
+    return _git(root, "ls-files", "-z", "--recurse-submodules") or []
 
 
 def named_files(folder: Path, words: Sequence[str]) -> list[Path]:
@@ -78,7 +96,7 @@ def _untracked_source(root: Path, paths: list[str]) -> list[str]:
 
 def _in_repository(root: Path, named: list[Path]) -> Listing:
     commit = next(iter(_git(root, "rev-parse", "--verify", "HEAD") or []), None)
-    tracked = _git(root, "ls-files", "-z", "--recurse-submodules") or []
+    tracked = tracked_files(root)
     others = _git(root, "ls-files", "-z", "--others", "--exclude-standard") or []
     for repository in [path for path in others if path.endswith("/")]:  # git does not look into another's folder
         inside = _git(root / repository, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or []
@@ -114,6 +132,9 @@ def list_source(folder: str, words: Sequence[str]) -> Listing | None:
     named = named_files(cwd, words)
     script = next((path for path in named if path.suffix in CODE_SUFFIXES), None)
     start = cwd if script is None or script.is_relative_to(cwd) else script.parent
+    for root in (script.parents if script else (cwd, *cwd.parents)) if words else ():
+        if os.path.exists(root / SENT_RECORD) and (sent := Record(root / SENT_RECORD, Sent).read()):
+            return Listing(root, sent.commit, sent.files, sent.changed, named, [])
     if words and (top := _git(script.parent if script else cwd, "rev-parse", "--show-toplevel")):
         return _in_repository(Path(top[0]), named)
     return _in_plain_folder(start, named) if script else None
