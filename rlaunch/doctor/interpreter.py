@@ -14,14 +14,15 @@ from typing import Any
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import public_settings
 from rlaunch.doctor.check import Check, fail, ok
+from rlaunch.envs.families import family_to_plan_for
+from rlaunch.launch.agent_packages import AGENT_PACKAGES
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.records import Process
 from rlaunch.scripts import probe
 
 TRAINING_MODULES = ["numpy", "torch", "gymnasium", "ale_py", "PIL", "zmq", "msgspec", "tensorboard.program"]
 _DISTRIBUTIONS = {
-    "PIL": "pillow",
-    "zmq": "pyzmq",
+    **AGENT_PACKAGES,
     "yaml": "pyyaml",
     "cv2": "opencv-python",
     "sklearn": "scikit-learn",
@@ -33,6 +34,13 @@ Answers = dict[str, dict[str, Any]]
 
 def pip(python: str, *arguments: str) -> str:
     return shlex.join([python, "-m", "pip", "install", *arguments])
+
+
+def training_modules(profile: Profile) -> list[str]:
+    """The packages of an extra are left to `environment_check`, which names the extra."""
+    family = family_to_plan_for(profile.training_env)
+    own = ("tensorboard.program" if name == "tensorboard" else name for name in AGENT_PACKAGES)
+    return [*own, *(() if family.extra else family.packages)]
 
 
 def _run_like(process: Process, argv: list[str]) -> tuple[bool, str, str]:
