@@ -13,7 +13,7 @@ from rlaunch.algos.make import make_agent
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
 from rlaunch.train.flat import FlatWeights
-from rlaunch.train.rollout.replayed import Replayed
+from rlaunch.train.rollout.traced import TracedStep
 from rlaunch.train.tuning import tune_process
 
 PROFILES = ("cartpole-a3c", "cartpole-ppo", "pong-a3c", "pong-feudal", "pong-r2d2", "pong-a3c-classic")
@@ -40,7 +40,7 @@ def microseconds(profile_name: str, rounds: int, steps: int) -> dict[str, float]
     inputs += agent.initial_state(batch)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         ways = {"plain": plain, "jit": torch.jit.trace(plain, inputs, check_trace=False)}
-    ways["replayed"] = Replayed(plain, agent)
+    ways["replayed"] = TracedStep(plain, agent)
     times, actions = {name: list[float]() for name in ways}, torch.zeros(batch, dtype=torch.int64).numpy()
     with torch.inference_mode():
         for _ in range(rounds):

@@ -46,8 +46,9 @@ def _copying(target: Tensor, source: Tensor) -> Call:
     if same_kind and source.numel() and target.is_contiguous():
         for axis in range(1, source.ndim):
             if source[(0,) * axis].is_contiguous():
-                runs = (tensor.view(*tensor.shape[:axis], -1).numpy() for tensor in (target, source))
-                return partial(np.copyto, *(run.view(f"V{run.shape[-1] * run.itemsize}") for run in runs))
+                new, old = (tensor.view(*tensor.shape[:axis], -1).numpy() for tensor in (target, source))
+                run = f"V{new.shape[-1] * new.itemsize}"
+                return partial(np.copyto, new.view(run), old.view(run))
     return partial(target.copy_, source)
 
 
@@ -138,7 +139,7 @@ class _Recording:
         return [output.clone() for output in self._outputs]
 
 
-class Replayed:
+class TracedStep:
     """Gives what `step(*tensors)` gives with the present weights of `module`. Call it with gradients off.
 
     The step's own Python runs only when it is recorded, which happens once for each size of batch.

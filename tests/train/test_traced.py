@@ -9,7 +9,7 @@ from torch.nn import functional
 from rlaunch.algos.make import make_agent
 from rlaunch.envs.base import Spaces
 from rlaunch.train.flat import FlatWeights
-from rlaunch.train.rollout.replayed import MAX_RECORDINGS, Replayed
+from rlaunch.train.rollout.traced import MAX_RECORDINGS, TracedStep
 
 
 def same(left, right):
@@ -26,7 +26,7 @@ def test_a_shipped_agent_acts_the_same_while_its_weights_change_and_move(name):
         outputs, after = agent.act(observations, starts, state)
         return outputs, *after
 
-    replayed = Replayed(lambda *inputs: calls.append(1) or act(*inputs), agent)
+    replayed = TracedStep(lambda *inputs: calls.append(1) or act(*inputs), agent)
     state, history = agent.initial_state(3), []
     for step in range(12):
         if step == 4:
@@ -59,7 +59,7 @@ STEPS = {
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 @torch.no_grad()
 def test_a_users_operations_are_replayed(step, capsys):
-    replayed = Replayed(lambda x: [step(x)], nn.Identity())
+    replayed = TracedStep(lambda x: [step(x)], nn.Identity())
     for seed, batch in enumerate([2, 2, 5, 2, 5]):
         x = torch.randn(batch, 3, generator=torch.Generator().manual_seed(seed))
         results = [(torch.manual_seed(seed), way(x))[1] for way in (replayed, lambda x: [step(x)])]
@@ -78,7 +78,7 @@ def test_a_users_operations_are_replayed(step, capsys):
 )
 @torch.no_grad()
 def test_a_step_that_depends_on_values_is_run_as_it_is_written(step, capsys):
-    replayed = Replayed(lambda x: [step(x)], nn.Identity())
+    replayed = TracedStep(lambda x: [step(x)], nn.Identity())
     for x in torch.tensor([[1.0, 2], [-3, 1], [-1, -1]]):
         assert same(replayed(x), [step(x)])
     assert capsys.readouterr().out.count("agent.trace is ignored") == 1
@@ -87,7 +87,7 @@ def test_a_step_that_depends_on_values_is_run_as_it_is_written(step, capsys):
 @torch.no_grad()
 def test_only_so_many_sizes_of_batch_are_kept():
     recorded = []
-    replayed = Replayed(lambda x: recorded.append(len(x)) or [x + 1], nn.Identity())
+    replayed = TracedStep(lambda x: recorded.append(len(x)) or [x + 1], nn.Identity())
     for batch in 2 * [*range(1, MAX_RECORDINGS + 2)]:
         assert replayed(torch.zeros(batch))[0].sum() == batch
     assert recorded[MAX_RECORDINGS:] == 2 * [MAX_RECORDINGS + 1]
