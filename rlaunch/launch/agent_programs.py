@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rlaunch.algos.algorithms import algorithm_of
 from rlaunch.common.errors import UserError
 from rlaunch.config.schema import Profile
-from rlaunch.envs.families import frame_bytes, identify, procgen_game
+from rlaunch.envs.families import family_to_plan_for, frame_bytes
 from rlaunch.launch.loops import LOOPS, Role
 from rlaunch.launch.programs import SCRIPT_BYTES, Program, Site, Spread, Workload
 from rlaunch.machine.python import module_argv
@@ -16,9 +16,6 @@ TIME_TO_SAVE = 30
 MIB = 2**20
 # Private memory, a little above what benchmarks/scaling.py measures for the shipped profiles.
 TORCH_BYTES = 220 * MIB
-PROCGEN_BYTES = 480 * MIB
-GAME_BYTES = {"doom": 14 * MIB, "mario": 4 * MIB}
-OTHER_GAME_BYTES = 2 * MIB
 
 
 class AgentPrograms(Workload):
@@ -43,9 +40,8 @@ class AgentPrograms(Workload):
 
     def bytes_per_process(self) -> int:
         """Of a worker or an actor."""
-        env, title = self.profile.training_env, identify(self.profile.training_env.id)
-        family = title.family if title else ""
-        games = env.batch * GAME_BYTES.get(family, OTHER_GAME_BYTES) + PROCGEN_BYTES * (family == "procgen")
+        env, family = self.profile.training_env, family_to_plan_for(self.profile.training_env)
+        games = env.batch * family.game_bytes + family.process_bytes
         rollout = env.batch * (self.profile.agent.rollout + 1) * frame_bytes(env) * env.frames
         copies = self._loop.rollout_copies
         return SCRIPT_BYTES + games + (TORCH_BYTES + rollout * copies if copies else 0)
@@ -84,7 +80,7 @@ class AgentPrograms(Workload):
             yield self._program(site, loop.worker, name, [str(index)], after)
 
     def companions(self, site: Site) -> Iterator[Program]:
-        if self.profile.holdout.episodes and procgen_game(self.profile.training_env.id):
+        if self.profile.holdout.episodes and family_to_plan_for(self.profile.training_env).has_levels:
             argv = module_argv(site.python, "rlaunch.play.holdout", str(site.run.path))
             yield Program("holdout", argv, rules={"after": self.leaders, "restart": "on-failure"})
 

@@ -10,7 +10,8 @@ from rlaunch.runs.rundir import RunDir
 
 
 def choose_device(run: RunDir, profile: Profile) -> str:
-    was_given = profile.gpus is not None or run.manifest().mode == "slurm"
+    """`device: auto` takes only a GPU that the run was given, by `--gpus` or by the scheduler that gave it nodes."""
+    was_given = profile.gpus is not None or bool(run.manifest().nodes)
     assigned = was_given and bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if profile.device == "cpu" or (profile.device == "auto" and not assigned):
         return "cpu"
