@@ -12,6 +12,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
 from rlaunch.config.load import amend
 from rlaunch.config.schema import Profile
+from rlaunch.launch.agent_packages import require_agent_packages
 from rlaunch.machine.conda import with_conda
 from rlaunch.machine.python import activated, choose_python, module_argv
 
@@ -48,6 +49,7 @@ def with_parent(profile: Profile, caller: Mapping[str, str], cwd: str) -> Profil
     # Placeholders have no values before the run is planned, so settings that use them are left out.
     known = {name: value for name, value in profile.environ.items() if not placeholders.has_placeholder(value)}
     environ = activated(python, placeholders.overlay(with_conda(python, caller), known, {}))
+    require_agent_packages(replace(profile, python=python), environ)  # or the import would name only the first
     folder = os.path.join(cwd, os.path.expanduser(profile.cwd or "."))
     parent = _ask(profile.agent.name, python, folder if os.path.isdir(folder) else cwd, tuple(environ.items()))
     return amend(replace(profile, agent=replace(profile.agent, trains_as=parent)), [])
