@@ -1,66 +1,38 @@
 """The `rlaunch` command."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from rlaunch.cli import options, output
-from rlaunch.cli.commands import (
-    attach,
-    clean,
-    compare,
-    doctor,
-    down,
-    import_file,
-    logs,
-    play,
-    profile,
-    profiles,
-    queue,
-    resume,
-    run,
-    scale,
-    status,
-    sweep,
-    top,
-    up,
-    wait,
-)
 from rlaunch.common.errors import UserError
+from rlaunch.common.references import import_object
 
-app = typer.Typer(
-    name="rlaunch",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-COMMANDS: dict[str, Callable[..., None]] = {
-    "up": up.up,
-    "run": run.run,
-    "attach": attach.attach,
-    "status": status.status,
-    "top": top.top,
-    "logs": logs.logs,
-    "doctor": doctor.doctor,
-    "down": down.down,
-    "wait": wait.wait,
-    "resume": resume.resume,
-    "scale": scale.scale,
-    "clean": clean.clean,
-    "watch": play.watch,
-    "eval": play.evaluate,
-    "compare": compare.compare,
-    "sweep": sweep.sweep,
-    "queue": queue.queue,
-    "profile": profile.profile,
-    "profiles": profiles.profiles,
-    "import": import_file.import_file,
+# Each command's module in `rlaunch.cli.commands`, and its function there.
+COMMANDS = {
+    "up": "up:up",
+    "run": "run:run",
+    "attach": "attach:attach",
+    "status": "status:status",
+    "top": "top:top",
+    "logs": "logs:logs",
+    "doctor": "doctor:doctor",
+    "down": "down:down",
+    "wait": "wait:wait",
+    "resume": "resume:resume",
+    "scale": "scale:scale",
+    "clean": "clean:clean",
+    "watch": "play:watch",
+    "eval": "play:evaluate",
+    "compare": "compare:compare",
+    "sweep": "sweep:sweep",
+    "queue": "queue:queue",
+    "profile": "profile:profile",
+    "profiles": "profiles:profiles",
+    "import": "import_file:import_file",
 }
-for name, command in COMMANDS.items():
-    # The flags after `run`'s command belong to that command, also with no `--` before it.
-    app.command(name, context_settings={"allow_interspersed_args": name != "run"})(options.with_flag_groups(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -71,7 +43,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -88,10 +59,27 @@ def _root(
     """
 
 
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        name="rlaunch",
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in names:
+        command = options.with_flag_groups(import_object(f"rlaunch.cli.commands.{COMMANDS[name]}"))
+        # The flags after `run`'s command belong to that command, also with no `--` before it.
+        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
+
+
 def main() -> None:
     output.guard_streams()
+    asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # loading only this one saves time
     try:
-        app(prog_name="rlaunch")
+        make_app(asked or COMMANDS)(prog_name="rlaunch")
     except UserError as error:
         output.fail(str(error), error.exit_status)
     except OSError as error:

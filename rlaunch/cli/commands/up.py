@@ -45,7 +45,6 @@ class NewRunFlags:
 
 
 def start_new_run(profile: "Profile", profile_name: str, new: NewRunFlags, source: RunDir | None = None) -> None:
-    from rlaunch.cli.views import foreground
     from rlaunch.launch import start
     from rlaunch.queue import submit
 
@@ -53,6 +52,8 @@ def start_new_run(profile: "Profile", profile_name: str, new: NewRunFlags, sourc
     request = start.Request(profile, profile_name, new.name, new.mode, log_dir, source, labels=labels)
     planned = submit.up(request, new.dry_run, new.queue)
     if not new.dry_run:
+        from rlaunch.cli.views import foreground  # imported while the run starts
+
         foreground.accompany(planned, new.as_json)
         return
     from rlaunch.cli.views import plan as plan_view

@@ -6,14 +6,15 @@ import time
 import psutil
 
 from rlaunch.launch.supervision.liveness import Stillness, modified
+from rlaunch.launch.supervision.process_tree import child_pids
 from rlaunch.launch.supervision.terminal import Terminal
 from rlaunch.machine.ports import has_listener
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
 
 # With no condition to wait for, a program is ready once its imports are likely over:
-# it has been asleep for a moment, or has kept busy for some seconds without dying.
-SETTLED_ASLEEP_SECONDS = 0.25
+# it and all that it started have been asleep for a moment, or it has kept busy for some seconds without dying.
+SETTLED_ASLEEP_SECONDS = 0.02
 SETTLED_BUSY_SECONDS = 5.0
 
 
@@ -35,12 +36,20 @@ class ReadinessProbe:
         except psutil.Error:
             return time.monotonic()
 
+    def _sleep_state(self) -> object:
+        """A value that stays the same while the program and its descendants sleep."""
+        family = [self._program]
+        if child_pids(self._program.pid) != []:
+            family += self._program.children(recursive=True)
+        if any(member.status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) for member in family):
+            return object()
+        return [(member.pid, member.cpu_times()) for member in family]
+
     def _has_settled(self) -> bool:
         try:
-            is_asleep = self._program.status() == psutil.STATUS_SLEEPING
+            asleep_for = self._asleep.observe(self._sleep_state())
         except psutil.Error:
             return False
-        asleep_for = self._asleep.observe(self._cpu_seconds() if is_asleep else object())
         return asleep_for >= SETTLED_ASLEEP_SECONDS or self.age >= SETTLED_BUSY_SECONDS
 
     def unmet_conditions(self) -> list[str]:

@@ -153,7 +153,7 @@ class Supervisor:
         probe = ReadinessProbe(self.run, self.process, self.terminal, child.pid)
         timeout, next_check = self.process.stall_timeout or float("inf"), 0.0
         while child.returncode is None and not self._stop_signal:
-            interval = 0.03 + min(probe.age / 20, 0.2) if self.record.state == "starting" else 0.5
+            interval = 0.01 + min(probe.age / 15, 0.2) if self.record.state == "starting" else 0.5
             self._pause(interval)
             if probe.age < next_check or child.returncode is not None:
                 continue
