@@ -11,7 +11,7 @@ from typing import Protocol
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch.executors import executor_for
-from rlaunch.launch.supervision import process_tree
+from rlaunch.launch.supervision import process_tree, spare_keeper
 from rlaunch.launch.supervision.anchor import Anchor
 from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.launch.supervision.liveness import Stillness
@@ -118,7 +118,7 @@ class Keeper:
             while not signals and not run.outcome.exists():
                 self._look_despite_glitches()
                 process_tree.reap()
-                time.sleep(0.25 if self.record.working else 0.02 + 0.001 * len(self.manifest.members))
+                time.sleep(0.25 if self.record.working else 0.005 + 0.002 * len(self.manifest.members))
         except BackendError as error:
             run.end("stopped" if self.record.working else "failed", str(error))
         except Exception as error:
@@ -136,7 +136,9 @@ class Keeper:
 
 
 def main() -> None:
-    run, signals = RunDir(Path(os.environ[KEEPER_MARK])), catch_signals(STOP_SIGNALS)
+    if not (folder := os.environ[KEEPER_MARK] or spare_keeper.await_run()):
+        return
+    run, signals = RunDir(Path(folder)), catch_signals(STOP_SIGNALS)
     before = run.keeper.read()
     record = KeeperRecord(Identity.own(), working=bool(before and before.working))
     manifest = run.manifest()

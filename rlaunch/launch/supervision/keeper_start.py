@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from rlaunch.launch.supervision import spare_keeper
 from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modified
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.marks import KEEPER_MARK
@@ -17,6 +18,9 @@ def own_module_argv(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
+KEEPER_ARGV = own_module_argv("rlaunch.launch.supervision.keeper")
+
+
 def start_keeper(
     run: RunDir, environ: Mapping[str, str], port_tokens: Sequence[int] = ()
 ) -> subprocess.Popen[bytes] | None:
@@ -24,13 +28,14 @@ def start_keeper(
     if not (lock := try_lock(run.keeper_lock)):
         return None
     with lock, run.keeper_log.open("ab") as log:
-        return subprocess.Popen(
-            own_module_argv("rlaunch.launch.supervision.keeper"),
+        held = [lock.fileno(), *port_tokens]
+        return spare_keeper.assign(run.path, environ, log.fileno(), held) or subprocess.Popen(
+            KEEPER_ARGV,
             env={**environ, KEEPER_MARK: str(run.path)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lock.fileno(), *port_tokens],
+            pass_fds=held,
             start_new_session=True,
         )
 
