@@ -19,7 +19,13 @@ def frozen_environ(folder: str, environ: Mapping[str, str]) -> dict[str, str]:
 def limits_of_freezing(code: Code) -> list[str]:
     """Notices of what will be read from the user's folder after all."""
     notices = [f"{problem}. An edit there reaches later runs." for problem in code.problems]
-    if others := [name for name in code.named if not name.endswith(".py")]:
+    if code.unfrozen_by:
+        notices.append(
+            f"The code cannot be frozen, because `{code.unfrozen_by}` hides PYTHONPATH from Python. Each run reads "
+            "it as it then is, and runs from before and after an edit are compared apart. To freeze it, extend the "
+            "variable, as in PYTHONPATH=$PYTHONPATH:src, or set it in `environ`."
+        )
+    elif others := [name for name in code.named if not name.endswith(".py")]:
         notices.append(
             f"Only Python files can be frozen, so each run reads {', '.join(others)} as it then is. "
             "Runs from before and after an edit are compared apart."
@@ -29,7 +35,8 @@ def limits_of_freezing(code: Code) -> list[str]:
 
 def digest_now(code: Code, folder: Path, notices: list[str]) -> str:
     """Of what a run that starts now will read: the frozen Python files, and the others as they are."""
-    live = [name for name in code.hashes if not (name.endswith(".py") and (folder / "files" / name).is_file())]
+    frozen = {name for name in code.hashes if name.endswith(".py") and (folder / "files" / name).is_file()}
+    live = [name for name in code.hashes if code.unfrozen_by or name not in frozen]
     now = {name: hash_of(Path(code.root, name)) or "" for name in live}
     if edited := [name for name in live if now[name] != code.hashes[name]]:
         notices.append(f"{', '.join(edited[:3])} cannot be frozen and has changed, so this run counts as other code.")

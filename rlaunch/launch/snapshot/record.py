@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,11 @@ from rlaunch.runs.files import Record
 CODE_FORMAT = 1
 MAX_FILE_BYTES = 2 * 2**20
 MAX_TOTAL_BYTES = 64 * 2**20
+# Frozen code reaches Python through PYTHONPATH. These replace it, ignore it, or start a container without it.
+_DROPS_SEARCH_PATH = re.compile(
+    r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH\b)\S*|\bunset PYTHONPATH|\benv -i\b"
+    r"|\bpython[\d.]* +(-[a-zA-Z]+ +)*-[bBOsuq]*[EIS]\w*|\b(docker|podman) +(run|exec|compose)\b"
+)
 
 
 class Code(Struct, frozen=True, kw_only=True):
@@ -26,6 +32,7 @@ class Code(Struct, frozen=True, kw_only=True):
     changed: list[str]  # the files that differ from the commit's, or that it lacks
     named: list[str] = []  # the files that the command names
     problems: list[str] = []
+    unfrozen_by: str | None = None  # the words that keep Python from reading a frozen copy
 
 
 def digest_of(parts: Iterable[object]) -> str:
@@ -88,9 +95,15 @@ def take(folder: str, words: Sequence[str]) -> Snapshot | None:
     if apart := [name for name in named if name not in hashes]:
         problems.append(f"{_some(apart)} cannot be kept, being ignored by git or outside {root}")
         hashes |= {name: hash_of(root / name) or "" for name in apart}
+    shell_text = [
+        " ".join(words),
+        *(os.fsdecode(contents.get(name, b"")) for name in named if not name.endswith(".py")),
+    ]
+    dropping = _DROPS_SEARCH_PATH.search(re.sub(r"(?m)^\s*#.*", "", "\n".join(shell_text)))
     code = Code(
         root=str(root), commit=listing.commit, digest=digest_of(sorted(hashes.items())),
         hashes=dict(sorted(hashes.items())), changed=listing.changed, named=named, problems=problems,
+        unfrozen_by=dropping[0] if dropping else None,
     )  # fmt: skip
     return Snapshot(code, contents)
 

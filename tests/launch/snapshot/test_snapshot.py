@@ -96,6 +96,27 @@ def test_what_cannot_be_frozen_is_named_and_an_edit_of_it_counts_as_other_code(p
     assert digest_now(snapshot.code, tmp_path, notices := []) != snapshot.code.digest and "go.sh" in notices[0]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "PYTHONPATH=. {} helper.py",
+        "export PYTHONPATH=$PYTHONPATH:.; {} helper.py",
+        'PYTHONPATH="src:${{PYTHONPATH}}" {} -u helper.py -E',
+        "{} -u -I helper.py",
+        "# PYTHONPATH=.\n{} helper.py",
+    ],
+)
+def test_a_shell_script_either_runs_frozen_code_or_is_said_not_to(project, tmp_path, line):
+    project.write("go.sh", line.format(sys.executable))
+    project.write("helper.py", "print('old')")
+    (snapshot := take(str(project.folder), ["sh", "go.sh"])).write(tmp_path, whole=True)
+    project.write("helper.py", "print('new')")
+    env = os.environ | frozen_environ(str(tmp_path), os.environ)
+    ran_new = subprocess.check_output(["sh", "go.sh"], cwd=project.folder, env=env) == b"new\n"
+    assert ("The code cannot be frozen" in " ".join(limits_of_freezing(snapshot.code))) == ran_new
+    assert (digest_now(snapshot.code, tmp_path, []) != snapshot.code.digest) == ran_new
+
+
 def test_outside_git_the_source_is_kept_without_environments(cli):
     for name in ("train.py", "lib/util.py", "env/pyvenv.cfg", "env/lib/x.py", ".cache/y.py"):
         cli.write(name, "")
