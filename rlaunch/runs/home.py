@@ -181,6 +181,20 @@ def listed_run(name: str) -> RunDir | None:
     return _open(entry) if "/" not in name and name.strip(".") and os.path.lexists(entry) else None
 
 
+def hosts_folder() -> Path:
+    """Holds what is remembered of other machines, and the runs that were fetched from them."""
+    return home() / "hosts"
+
+
+def fetched_run(host: str, name: str) -> RunDir:
+    return RunDir(hosts_folder() / host / "runs" / name, f"{host}:{name}")
+
+
+def fetched_runs() -> list[RunDir]:
+    folders = (record.parent for record in sorted(hosts_folder().glob("*/runs/*/run.json")))
+    return [fetched_run(folder.parent.parent.name, folder.name) for folder in folders]
+
+
 def _at_path(reference: str) -> RunDir:
     """Under its name in this home, or else under a path that leads to it."""
     path = Path(os.path.realpath(os.path.expanduser(reference)))
@@ -190,7 +204,7 @@ def _at_path(reference: str) -> RunDir:
 
 
 def find_run(reference: str, even_broken: bool = False) -> RunDir:
-    """The run with this name, or in this directory."""
+    """The run with this name or in this directory, or the copy that was fetched of HOST:NAME."""
     if run := listed_run(reference):
         if not even_broken:
             run.manifest()
@@ -198,6 +212,9 @@ def find_run(reference: str, even_broken: bool = False) -> RunDir:
     if os.path.exists(RunDir(Path(os.path.expanduser(reference))).manifest_file.path):
         run = _at_path(reference)
         run.manifest()
+        return run
+    host, colon, name = reference.partition(":")
+    if colon and "/" not in reference and os.path.exists((run := fetched_run(host, name)).manifest_file.path):
         return run
     known = [run.name for run in all_runs()]
     hint = suggest(reference, known) if known else "Start one with `rlaunch up PROFILE`."
