@@ -1,9 +1,11 @@
 """A3C with an LSTM (Mnih et al. 2016, arXiv 1602.01783)."""
 
+import torch
 from torch import Tensor, nn
 
 from rlaunch.algos import losses
 from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
@@ -16,18 +18,26 @@ class A3C(Agent):
         self.memory = Memory(self.encoder.size, settings.memory)
         self.policy = orthogonal(nn.Linear(settings.memory, spaces.actions), 0.01)
         self.critic = orthogonal(nn.Linear(settings.memory, 1), 1.0)
+        self.action_noise = ActionNoise(spaces, settings.initial_std)
 
     def initial_state(self, batch: int) -> State:
         return self.memory.initial_state(batch)
 
     def forward(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
-        """Logits `[T, B, actions]`, the critic's input, and the state after the last step."""
+        """The action distribution's parameters `[T, B, ...]`, the critic's input, and the state after the last step."""
         features, hidden, cell = self.memory(self.encoder(observations), starts, *state)
-        return self.policy(features), features, (hidden, cell)
+        return self.action_noise(self.policy(features)), features, (hidden, cell)
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         logits, _, state = self(observations[None], starts[None], state)
         return logits[0], state
+
+    @torch.no_grad()
+    def _bootstrapped(self, rollout: Rollout) -> Rollout:
+        if (spliced := rollout.spliced()) is None:
+            return rollout
+        _, features, _ = self(spliced.observations, spliced.starts, rollout.state)
+        return rollout.bootstrapped(self.critic(features[spliced.finals]).squeeze(-1), self.settings.gamma)
 
     def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """How far each value is from its target, and what each action is credited with."""
@@ -36,12 +46,12 @@ class A3C(Agent):
         return advantage, advantage
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-        settings = self.settings
+        settings, distribution = self.settings, self.action_distribution
         logits, features, _ = self(rollout.observations, rollout.starts, rollout.state)
         values = self.critic(features).squeeze(-1)
-        advantage, credit = self._advantages(rollout, logits[:-1].detach(), values.detach())
+        advantage, credit = self._advantages(self._bootstrapped(rollout), logits[:-1].detach(), values.detach())
         credit = losses.standardised(credit) if settings.normalise_advantages else credit
-        policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit)
+        policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit, distribution)
         value_loss = losses.critic_loss(values, advantage)
         total = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

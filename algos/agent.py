@@ -1,46 +1,22 @@
 """What a training loop asks of an agent."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlaunch.algos.distributions import make_distribution
+from rlaunch.algos.normalisation import RewardNormaliser
+from rlaunch.algos.rollout import Rollout, State, join_states, side_by_side
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Array, Spaces
 
-State = tuple[Tensor, ...]
+__all__ = ["Agent", "RandomAgent", "ReplayAgent", "Rollout", "State", "SynchronousAgent", "join_states", "side_by_side"]
 
-
-class Rollout(NamedTuple):
-    """T steps of B environments, time first."""
-
-    observations: Tensor  # [T+1, B, ...]
-    starts: Tensor  # [T+1, B], true at an episode's first observation
-    actions: Tensor  # [T, B]
-    rewards: Tensor  # [T, B], clipped and scaled as the profile says
-    truncated: Tensor  # [T, B], true where a time limit ended the episode
-    state: State  # before the first observation
-    outputs: Tensor | None = None  # [T, B, ...], what `act` gave
-    weights: Tensor | None = None  # [B], importance weights from a replay buffer
-    game_rewards: Tensor | None = None  # [T, B], where curiosity has changed `rewards`
-
-    def columns(self, chosen: slice | Tensor) -> "Rollout":
-        """Some of the environments, for an agent whose state has the batch first."""
-        timed = (part[:, chosen] for part in self[:5])
-        outputs = None if self.outputs is None else self.outputs[:, chosen]
-        return Rollout._make((*timed, tuple(part[chosen] for part in self.state), outputs, None, None))
-
-
-def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
-    """The reverse of `Rollout.columns`."""
-    timed = (torch.cat(parts, 1) for parts in zip(*(rollout[:5] for rollout in rollouts), strict=True))
-    outputs = torch.cat([rollout.outputs for rollout in rollouts if rollout.outputs is not None], 1)
-    return Rollout._make((*timed, join_states([rollout.state for rollout in rollouts]), outputs, None, None))
-
-
-def join_states(states: Sequence[State]) -> State:
-    return states[0] if len(states) == 1 else tuple(map(torch.cat, zip(*states, strict=True)))
+# Sums a tensor over all the synchronous workers, in place.
+Total = Callable[[Tensor], Tensor]
 
 
 class Agent(nn.Module):
@@ -52,6 +28,9 @@ class Agent(nn.Module):
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
         self.spaces, self.settings = spaces, settings
+        # Turns the outputs of `act` into actions, in training, evaluation and export alike. An agent may replace it.
+        self.action_distribution = make_distribution(spaces)
+        self.reward_normaliser = RewardNormaliser() if settings.normalise_rewards else None
 
     def initial_state(self, batch: int) -> State:
         """The recurrent state before any observation."""
@@ -62,14 +41,15 @@ class Agent(nn.Module):
         return 1.0
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
-        """Logits `[B, actions]` for one step of observations `[B, ...]`, and the next state.
+        """The parameters of `action_distribution` for one step of observations `[B, ...]`, and the next state.
 
-        Columns after the logits come back in `Rollout.outputs`.
+        They are logits `[B, actions]`, or for Box actions the means and then the log standard deviations. Any further
+        columns come back in `Rollout.outputs`.
         """
         raise NotImplementedError
 
     def remember(self, state: State, actions: Array, rewards: Array) -> State:
-        """The state once the actions `[B]` have been taken and have earned their rewards."""
+        """The state once the actions have been taken and have earned their rewards."""
         return state
 
     def after_update(self, updates: int) -> None:
@@ -80,6 +60,64 @@ class Agent(nn.Module):
         raise NotImplementedError
 
 
+def with_normalised_rewards(agent: Agent, rollout: Rollout) -> Rollout:
+    """Rewards are normalised when they are learned from, so that a replay buffer never holds an outdated scale."""
+    return rollout if agent.reward_normaliser is None else agent.reward_normaliser(rollout)
+
+
+class SynchronousAgent(Agent):
+    """An agent whose workers each play a rollout, and then learn from all of them together in minibatches."""
+
+    @property
+    def epochs(self) -> int:
+        return self.settings.ppo.epochs
+
+    @property
+    def minibatches(self) -> int:
+        return self.settings.ppo.minibatches
+
+    @property
+    def widest_layer(self) -> int:
+        """The most values that a layer has for one step. On a CPU, wide layers get a minibatch in parts."""
+        return 1
+
+    def before_rollout(self, augmentation: str) -> None:
+        """Called in each worker before it plays. `augmentation` is the profile's `env.augment`."""
+
+    def prepare(self, rollout: Rollout, total: Total) -> tuple[Any, dict[str, Tensor]]:
+        """The batch that `sample_loss` gets in every epoch, and scalars to log."""
+        return rollout, {}
+
+    def sample_loss(self, batch: Any, times: Tensor, columns: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The mean loss of the steps `[times[i], columns[i]]`, and scalars to log."""
+        raise NotImplementedError
+
+
+class ReplayAgent(Agent):
+    """An agent that a central learner trains on sequences from a prioritised replay buffer.
+
+    Among the scalars of its `loss` may be `priorities` `[B]`, the new priority of each sequence.
+    """
+
+    @property
+    def burn_in(self) -> int:
+        """The steps that a sequence has before the `settings.rollout` steps that are learned from."""
+        return 0
+
+    @property
+    def evaluation_envs(self) -> int:
+        """How many of each actor's environments give the run's score, and are not learned from."""
+        return 0
+
+    def exploration_rates(self, count: int) -> Array:
+        """The epsilon of each of the `count` environments that are learned from, if the agent has an `epsilon`."""
+        return np.full(count, self.epsilon)
+
+    def first_priorities(self, sequence: Rollout) -> Tensor:
+        """`[B]`, for new sequences. They come without their observations."""
+        return torch.ones(sequence.rewards.shape[1])
+
+
 class RandomAgent(Agent):
     """The baseline that learns nothing."""
 
@@ -88,7 +126,7 @@ class RandomAgent(Agent):
         self.unused = nn.Parameter(torch.zeros(1))  # a loop needs something to optimise
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
-        return torch.zeros(len(starts), self.spaces.actions), state
+        return torch.zeros(len(starts), self.action_distribution.size), state
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         return 0 * self.unused.sum(), {}

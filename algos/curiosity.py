@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlaunch.algos.agent import Agent, Rollout
+from rlaunch.algos.agent import Agent, Rollout, with_normalised_rewards
+from rlaunch.algos.distributions import make_distribution
 from rlaunch.algos.networks import Encoder, orthogonal
 from rlaunch.algos.settings import AgentSettings, Convolution
 from rlaunch.envs.base import Spaces
@@ -46,7 +47,7 @@ class Curiosity(nn.Module):
     def __init__(self, spaces: Spaces, agent: AgentSettings) -> None:
         super().__init__()
         self.settings = settings = agent.curiosity
-        self._actions, self._clips_rewards = spaces.actions, agent.clip_rewards
+        self._distribution, self._clips_rewards = make_distribution(spaces), agent.clip_rewards
         convolutions = settings.convolutions or agent.convolutions or AgentSettings().convolutions
         dense = () if spaces.is_image else (settings.hidden,)
         self.encoder = Encoder(spaces, replace(agent, convolutions=convolutions, impala=(), dense=dense))
@@ -66,17 +67,18 @@ class Curiosity(nn.Module):
     def forward(self, rollout: Rollout) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Each step's prediction error `[T, B]`, the loss, and scalars to log.
 
-        After an episode's last step comes another episode's picture, so that step has no error and no loss.
+        The observation after an episode's last step belongs to the next episode,
+        so that step has no error and no loss.
         """
         settings, within = self.settings, ~rollout.starts[1:]
         features, scalars = self.bottleneck(self.encoder(rollout.observations)), {}
         if settings.variant == "action":
             guesses = self.inverse_model(torch.cat([features[:-1], features[1:]], -1))
-            misses = functional.cross_entropy(guesses.flatten(0, 1), rollout.actions.flatten(), reduction="none")
-            scalars["inverse_loss"] = (misses.view_as(within) * within).mean()
+            misses = self._distribution.prediction_loss(guesses, rollout.actions)
+            scalars["inverse_loss"] = (misses * within).mean()
             features = features.detach() if settings.detach_features else features
-        # As loud as all the features together, or the model is slow to hear the action at all.
-        taken = functional.one_hot(rollout.actions, self._actions) * features.shape[-1] ** 0.5
+        # Scaled to about the norm of the features. A smaller input would take long to affect the prediction.
+        taken = self._distribution.as_input(rollout.actions) * features.shape[-1] ** 0.5
         predicted = self.forward_model(torch.cat([features[:-1], taken], -1).flatten(0, 1)).unflatten(0, within.shape)
         if settings.variant == "action":
             errors = 0.5 * (predicted - features[1:]).square().sum(-1) * within
@@ -96,7 +98,7 @@ class Curiosity(nn.Module):
         bonus = (weight * errors).clamp(-1, 1) if self._clips_rewards else weight * errors
         game = rollout.rewards if settings.negative_reward else rollout.rewards.clamp(min=0)
         rewards = game + bonus if settings.game_reward else bonus
-        return rollout._replace(rewards=rewards, game_rewards=rollout.rewards), {"curiosity_bonus": bonus.abs().mean()}
+        return rollout.with_rewards(rewards), {"curiosity_bonus": bonus.abs().mean()}
 
 
 def curiosity_of(agent: Agent) -> Curiosity | None:
@@ -105,7 +107,7 @@ def curiosity_of(agent: Agent) -> Curiosity | None:
 
 
 def relative_rate(agent: Agent, parameter: str) -> float:
-    """Features that shift are errors that no novelty caused, so their encoder may learn more slowly."""
+    """A change in the features raises the prediction error as novelty does, so their encoder may learn slowly."""
     if parameter.startswith((f"{MODULE_NAME}.encoder.", f"{MODULE_NAME}.bottleneck.")):
         return agent.settings.curiosity.encoder_rate
     return agent.relative_rate(parameter)
@@ -113,6 +115,7 @@ def relative_rate(agent: Agent, parameter: str) -> float:
 
 def whole_loss(agent: Agent, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
     """The agent's loss, with the bonus and the loss of its curiosity if it has any."""
+    rollout = with_normalised_rewards(agent, rollout)
     if (curiosity := curiosity_of(agent)) is None:
         return agent.loss(rollout)
     errors, own_loss, own_scalars = curiosity(rollout)

@@ -5,6 +5,7 @@ The recurrent state keeps the last `horizon` steps of the manager, oldest first.
 number of steps since its episode began; it masks whatever belongs to an earlier episode.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import normalize
 
 from rlaunch.algos import losses
 from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
@@ -29,7 +31,7 @@ class FeudalState(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    logits: Tensor  # [T, B, actions]
+    logits: Tensor  # [T, B, ...], the action distribution's parameters
     worker_features: Tensor
     manager_features: Tensor
     latents: Tensor  # [horizon + T, B, goal_size], the state's history first
@@ -103,6 +105,7 @@ class FeUdal(Agent):
         self.action_embeddings = orthogonal(nn.Linear(settings.memory, spaces.actions * embedding), 0.1)
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
         self.worker_critics = orthogonal(nn.Linear(settings.memory, 2), 1.0)
+        self.action_noise = ActionNoise(spaces, settings.initial_std)
 
     def initial_state(self, batch: int) -> State:
         history = self.latent.weight.new_zeros(4, self.horizon, batch, self.latent.out_features)
@@ -110,7 +113,7 @@ class FeUdal(Agent):
         return *self.worker.initial_state(batch), *history, age
 
     def relative_rate(self, parameter: str) -> float:
-        """Whatever moves the goals also moves the worker's logits, with no regard for the game."""
+        """A change in the goals also changes the worker's policy, so the manager may have to learn more slowly."""
         return self.settings.feudal.manager_rate if parameter.startswith(("latent.", "manager.")) else 1.0
 
     def _dilated(self, latents: Tensor, ages: Tensor, state: FeudalState) -> tuple[Tensor, Tensor]:
@@ -142,7 +145,7 @@ class FeUdal(Agent):
         features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
         embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))
         direction = self.goal_projection(window_sum(goals.detach(), weights * (2 / horizon)))
-        logits = (embeddings @ direction.unsqueeze(-1)).squeeze(-1)
+        logits = self.action_noise((embeddings @ direction.unsqueeze(-1)).squeeze(-1))
 
         histories = (history[-horizon:] for history in (slot_hidden, slot_cell, latents, goals))
         after = FeudalState._make((hidden, cell, *histories, ages[-1]))
@@ -152,30 +155,46 @@ class FeUdal(Agent):
         outputs = self(observations[None], starts[None], state)
         return outputs.logits[0], outputs.state
 
+    def _values(self, out: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The manager's values, and the worker's of the game's and the intrinsic reward. Each is `[T, B]`."""
+        manager_input = torch.cat([out.latents[self.horizon :], out.manager_features / self.horizon], -1)
+        manager_values = self.manager_critic(manager_input).squeeze(-1)
+        game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
+        return manager_values, game_values, intrinsic_values
+
+    @torch.no_grad()
+    def _advantages(self, rollout: Rollout, intrinsic: Tensor, values: Sequence[Tensor]) -> list[Tensor]:
+        """One for each of the three critics, in the order of `_values`."""
+        settings, feudal = self.settings, self.settings.feudal
+        gammas = (feudal.manager_gamma, settings.gamma, feudal.intrinsic_gamma)
+        rewarded = [rollout, rollout, rollout.with_rewards(feudal.intrinsic_weight * intrinsic)]
+        if spliced := rollout.spliced():
+            out = self(spliced.observations, spliced.starts, rollout.state)
+            earned = intrinsic_rewards(out.latents, out.goals, out.ages, self.horizon)[spliced.finals]
+            rewarded[2].rewards[rollout.truncated] = feudal.intrinsic_weight * earned
+            critics = zip(rewarded, self._values(out), gammas, strict=True)
+            rewarded = [own.bootstrapped(final[spliced.finals], gamma) for own, final, gamma in critics]
+        return [
+            losses.advantages(own.rewards, own_values, own.starts[1:], own.truncated, gamma, settings.gae_lambda)
+            for own, own_values, gamma in zip(rewarded, values, gammas, strict=True)
+        ]
+
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
-        settings, feudal, horizon = self.settings, self.settings.feudal, self.horizon
+        settings, horizon = self.settings, self.horizon
         out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
-        latents, goals = out.latents[horizon:], out.goals[horizon:]
-
-        def advantage(rewards: Tensor, values: Tensor, gamma: float) -> Tensor:
-            ended = rollout.starts[1:]
-            return losses.advantages(rewards, values, ended, rollout.truncated, gamma, settings.gae_lambda)
-
-        manager_input = torch.cat([latents, out.manager_features / horizon], -1)
-        manager_values = self.manager_critic(manager_input).squeeze(-1)
-        manager_advantage = advantage(rollout.rewards, manager_values, feudal.manager_gamma)
-        alignment = goal_alignment(latents, goals, out.ages, horizon)
-
+        goals = out.goals[horizon:]
+        manager_values, game_values, intrinsic_values = values = self._values(out)
+        alignment = goal_alignment(out.latents[horizon:], goals, out.ages, horizon)
         # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
         intrinsic = intrinsic_rewards(out.latents, out.goals, out.ages, horizon)[1:]
-        game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
-        game_advantage = advantage(rollout.rewards, game_values, settings.gamma)
-        intrinsic_advantage = advantage(feudal.intrinsic_weight * intrinsic, intrinsic_values, feudal.intrinsic_gamma)
+        manager_advantage, game_advantage, intrinsic_advantage = self._advantages(rollout, intrinsic, values)
         credit, manager_credit = game_advantage + intrinsic_advantage, manager_advantage
         if settings.normalise_advantages:
             credit, manager_credit = losses.standardised(credit), losses.standardised(manager_credit)
-        policy_loss, entropy = losses.policy_loss_and_entropy(out.logits[:-1], rollout.actions, credit)
+        policy_loss, entropy = losses.policy_loss_and_entropy(
+            out.logits[:-1], rollout.actions, credit, self.action_distribution
+        )
         return {
             "policy_loss": policy_loss,
             "entropy": entropy,

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rlaunch.algos.distributions import Distribution
+
 RESCALE_SLOPE = 1e-3
 
 
@@ -24,8 +26,9 @@ def advantages(
 ) -> Tensor:
     """Generalised advantages (Schulman et al. 2016): A_t = d_t + gamma lambda A_{t+1}.
 
-    d_t = r_t + gamma V_{t+1} - V_t, and nothing is carried over the end of an episode. A truncated
-    step has no next value, so its advantage is 0 and the steps before it bootstrap from its value.
+    d_t = r_t + gamma V_{t+1} - V_t, and nothing is carried over the end of an episode. Pass the rewards
+    and `truncated` of `Rollout.bootstrapped`. A step that is still marked as truncated has no next value, so its
+    advantage is 0 and the steps before it bootstrap from its value.
     `values` is [T+1, B]; the other tensors and the result are [T, B].
     """
     discounts = gamma * ~ended
@@ -93,7 +96,9 @@ def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
     """The mean squared error, with no gain from moving further than `clip` from the old value."""
-    near = values if clip is None else old_values + (values - old_values).clamp(-clip, clip)
+    if clip is None:
+        return (values - returns).square().mean()
+    near = old_values + (values - old_values).clamp(-clip, clip)
     return torch.maximum((values - returns).square(), (near - returns).square()).mean()
 
 
@@ -107,7 +112,15 @@ def critic_loss(values: Tensor, advantage: Tensor) -> Tensor:
     return (values[:-1].detach() + advantage - values[:-1]).square().mean()
 
 
-def policy_loss_and_entropy(logits: Tensor, actions: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
-    """The means of -A_t log pi(a_t) and of the entropy. `logits` is [T, B, actions]; the rest [T, B]."""
-    log_policy = logits.log_softmax(-1)
-    return -(pick(log_policy, actions) * advantage).mean(), entropy(log_policy)
+def policy_loss_and_entropy(
+    logits: Tensor, actions: Tensor, advantage: Tensor, distribution: Distribution | None = None
+) -> tuple[Tensor, Tensor]:
+    """The means of -A_t log pi(a_t) and of the entropy. `logits` is [T, B, actions], and `advantage` [T, B].
+
+    Actions other than Discrete ones need the agent's `action_distribution`, and its parameters as `logits`.
+    """
+    if distribution is None:
+        log_policy = logits.log_softmax(-1)
+        return -(pick(log_policy, actions) * advantage).mean(), entropy(log_policy)
+    log_probabilities, entropies = distribution.log_probability_and_entropy(logits, actions)
+    return -(log_probabilities * advantage).mean(), entropies.mean()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rlaunch.algos.normalisation import Normaliser as Normaliser
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.algos.settings import Convolution as Layout
 from rlaunch.common.errors import UserError
@@ -23,35 +24,6 @@ def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
-
-
-class Normaliser(nn.Module):
-    """Centres and scales observations by statistics that are measured once, before training."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__()
-        self._is_image = spaces.is_image
-        self.register_buffer("scale", torch.full(spaces.shape, 1 / 255 if spaces.is_image else 1.0))
-        self.register_buffer("shift", torch.zeros(spaces.shape))
-
-    def calibrate(self, samples: Tensor) -> None:
-        """Images lose their static background; vectors get about unit variance in each feature.
-
-        An image is scaled as a whole, and within a limit: in Pong nearly every pixel is constant.
-        """
-        samples = samples.float()
-        if self._is_image:
-            self.scale.fill_(1 / max(16, float(samples.var(0).mean().sqrt())))
-        else:
-            deviation = samples.std(0)
-            self.scale.copy_(torch.where(deviation > 1e-6, 1 / deviation, 1.0))
-        self.shift.copy_(-samples.mean(0) * self.scale)
-
-    def forward(self, observations: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, observations.float(), self.scale)
 
 
 class Convolution(nn.Conv2d):
@@ -109,8 +81,8 @@ class Encoder(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
-        activation = {"relu": nn.ReLU, "elu": nn.ELU}[settings.activation]
-        self.normaliser = Normaliser(spaces)
+        activation = {"relu": nn.ReLU, "elu": nn.ELU, "tanh": nn.Tanh}[settings.activation]
+        self.normaliser = Normaliser(spaces, running=settings.normalise == "running")
         self.convolutions = nn.Sequential()
         self.size = spaces.shape[-1]
         self.shapes = [spaces.shape]  # before and after each of `settings.convolutions`

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.agent import ReplayAgent, Rollout, State
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.settings import AgentSettings, R2d2Settings
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Spaces
 
 
@@ -50,12 +51,29 @@ class QNetwork(nn.Module):
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True), hidden, cell
 
 
-class R2D2(Agent):
+class R2D2(ReplayAgent):
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
+        if spaces.action_kind != "discrete":
+            kind = spaces.action_kind.title().replace("_", "")
+            raise UserError(
+                f"R2D2 learns a value for each action, so it needs Discrete actions, and this environment has {kind} "
+                "actions. Use a profile whose agent is ppo, a3c, feudal or vtrace, such as pendulum-ppo."
+            )
         self.epsilon = settings.r2d2.evaluation_epsilon
         self.online = QNetwork(spaces, settings)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
+
+    @property
+    def burn_in(self) -> int:
+        return self.settings.r2d2.burn_in
+
+    @property
+    def evaluation_envs(self) -> int:
+        return self.settings.r2d2.evaluation_envs
+
+    def exploration_rates(self, count: int) -> Array:
+        return exploration_rates(count, self.settings.r2d2)
 
     def initial_state(self, batch: int) -> State:
         hidden, cell = self.online.memory.initial_state(batch)
@@ -70,18 +88,29 @@ class R2D2(Agent):
         return q[0], (hidden, cell, before)
 
     def remember(self, state: State, actions: Array, rewards: Array) -> State:
-        return *state[:2], self._as_input(torch.from_numpy(actions), torch.from_numpy(rewards)).to(state[2])
+        return *state[:2], self._as_input(torch.as_tensor(actions), torch.as_tensor(rewards)).to(state[2])
 
     def after_update(self, updates: int) -> None:
         if updates % self.settings.r2d2.target_every == 0:
             self.target.load_state_dict(self.online.state_dict())
 
+    def _before(self, sequence: Rollout) -> Tensor:
+        """The action and the reward that came before each observation, as `[T+1, B, actions + 1]`."""
+        seen_rewards = sequence.rewards if sequence.game_rewards is None else sequence.game_rewards
+        return torch.cat([sequence.state[2][None], self._as_input(sequence.actions, seen_rewards)])
+
+    @torch.no_grad()
+    def _bootstrapped(self, sequence: Rollout) -> Rollout:
+        if (spliced := sequence.spliced()) is None:
+            return sequence
+        inputs = (spliced.observations, spliced.starts, self._before(sequence)[spliced.sources], *sequence.state[:2])
+        q, target_q = (network(*inputs)[0][spliced.finals] for network in (self.online, self.target))
+        return sequence.bootstrapped(losses.unscale(losses.pick(target_q, q.argmax(-1))), self.settings.gamma)
+
     def q_values(self, network: QNetwork, sequence: Rollout) -> Tensor:
         """For the observations after the burn-in."""
-        burn_in, (hidden, cell, first) = self.settings.r2d2.burn_in, sequence.state
-        seen_rewards = sequence.rewards if sequence.game_rewards is None else sequence.game_rewards
-        before = torch.cat([first[None], self._as_input(sequence.actions, seen_rewards)])
-        inputs = (sequence.observations, sequence.starts, before)
+        burn_in, (hidden, cell, _) = self.burn_in, sequence.state
+        inputs = (sequence.observations, sequence.starts, self._before(sequence))
         if burn_in:
             with torch.no_grad():
                 _, hidden, cell = network(*(part[:burn_in] for part in inputs), hidden, cell)
@@ -90,16 +119,20 @@ class R2D2(Agent):
     def td_errors(self, sequence: Rollout, q: Tensor, target_q: Tensor) -> Tensor:
         """h(n-step return on h^-1(Q'(s, argmax Q(s)))) - Q(s_t, a_t), for Q of the steps after the burn-in."""
         settings = self.settings
-        steps = slice(settings.r2d2.burn_in, settings.r2d2.burn_in + len(q) - 1)
+        steps = slice(self.burn_in, self.burn_in + len(q) - 1)
         values = losses.unscale(losses.pick(target_q, q.argmax(-1)))
         discounts, truncated = settings.gamma * ~sequence.starts[1:][steps], sequence.truncated[steps]
         returns = losses.n_step_returns(sequence.rewards[steps], values, discounts, truncated, settings.r2d2.n_step)
         return (losses.rescale(returns) - losses.pick(q[:-1], sequence.actions[steps])) * ~truncated
 
     def first_priorities(self, sequence: Rollout) -> Tensor:
-        """From the values that were acted on, so that a new sequence costs no forward pass."""
+        """From the values that were acted on, so that a new sequence costs no forward pass.
+
+        Nothing acted on a final observation, so the value of the observation before it stands in.
+        """
         assert sequence.outputs is not None
-        q = sequence.outputs[self.settings.r2d2.burn_in :]
+        q, best = sequence.outputs[self.burn_in :], sequence.outputs[sequence.truncated].amax(-1)
+        sequence = sequence.bootstrapped(losses.unscale(best), self.settings.gamma)
         return priorities(self.td_errors(sequence, q, q), self.settings.r2d2.priority_max_share)
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
@@ -107,7 +140,7 @@ class R2D2(Agent):
         q = self.q_values(self.online, rollout)
         with torch.no_grad():
             target_q = self.q_values(self.target, rollout)
-        errors = self.td_errors(rollout, q, target_q)
+        errors = self.td_errors(self._bootstrapped(rollout), q, target_q)
         each = errors.square().mean(0)
         loss = 0.5 * (each if rollout.weights is None else each * rollout.weights).mean()
         new_priorities = priorities(errors, self.settings.r2d2.priority_max_share)

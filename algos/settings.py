@@ -63,6 +63,7 @@ class PpoSettings(Section, frozen=True):
     clip: Positive = 0.2
     value_clip: Positive | None = 0.2
     scale_rewards: bool = True
+    separate_critic: bool = False
     feature_matching_weight: Weight = 0.002
 
 
@@ -88,9 +89,11 @@ class AgentSettings(Section, frozen=True):
     name: str = "a3c"
     convolutions: tuple[Convolution, ...] = (Convolution(16, 6, 3), Convolution(32, 3, 2))
     dense: tuple[Size, ...] = (128,)
-    activation: Literal["relu", "elu"] = "relu"
+    activation: Literal["relu", "elu", "tanh"] = "relu"
     memory: Size = 128
-    normalise: bool = True
+    normalise: bool | Literal["running"] = True
+    normalise_rewards: bool = False
+    initial_std: Positive = 0.5
     trace: bool = False
     rollout: Size = 20
     gamma: Fraction = 0.99
@@ -102,6 +105,7 @@ class AgentSettings(Section, frozen=True):
     normalise_advantages: bool = False
     reduction: Literal["mean", "sum"] = "mean"
     feudal: FeudalSettings = FeudalSettings()
+    grid_convolutions: tuple[Convolution, ...] = (Convolution(16, 3, 1, 1), Convolution(16, 3, 1, 1))
     impala: tuple[Size, ...] = ()
     curiosity: CuriositySettings = CuriositySettings()
     ppo: PpoSettings = PpoSettings()
@@ -130,6 +134,7 @@ class OptimizerSettings(Section, frozen=True):
     name: Literal["adam", "soap"] = "adam"
     learning_rate: Weight = 1e-3
     half_rate_step: Annotated[int, Meta(ge=1)] | None = None
+    anneal: bool = False
     beta1: Momentum = 0.9
     beta2: Momentum = 0.999
     epsilon: Positive = 1e-5

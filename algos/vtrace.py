@@ -10,8 +10,9 @@ from rlaunch.algos.agent import Rollout
 class VTrace(A3C):
     def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         assert rollout.outputs is not None
-        settings = self.settings
-        ratio = losses.pick(logits.log_softmax(-1) - rollout.outputs.log_softmax(-1), rollout.actions).exp()
+        settings, distribution = self.settings, self.action_distribution
+        acted = distribution.log_probability(rollout.outputs[..., : distribution.size], rollout.actions)
+        ratio = (distribution.log_probability(logits, rollout.actions) - acted).exp()
         rho, c = ratio.clamp(max=settings.vtrace.rho_clip), ratio.clamp(max=settings.vtrace.trace_clip)
         discounts = settings.gamma * ~rollout.starts[1:]
         return losses.vtrace(rollout.rewards, values, discounts, rollout.truncated, rho, c, settings.gae_lambda)

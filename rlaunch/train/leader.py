@@ -132,7 +132,7 @@ class Leader(BaseLeader):
     _bad_in_a_row = 0
 
     def _make_optimizer(self) -> Resumable:
-        self.updater = Updater(self.agent, self.profile.optimizer)
+        self.updater = Updater(self.agent, self.profile.optimizer, self.profile.steps)
         return self.updater.optimizer
 
     def note_update(self, norm: float, source: str) -> dict[str, float]:

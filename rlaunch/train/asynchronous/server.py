@@ -7,6 +7,7 @@ import time
 import torch
 from torch import Tensor
 
+from rlaunch.algos.normalisation import RunningStatistics
 from rlaunch.config.schema import Profile
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.runs.rundir import RunDir
@@ -21,7 +22,8 @@ class Server:
     def __init__(self, run: RunDir, profile: Profile) -> None:
         self._leader, self._settings = Leader(run, profile), profile.server
         self._weights = self._leader.updater.weights
-        size = self._weights.gradient.nbytes
+        self._statistics = RunningStatistics(self._leader.agent, profile.agent.gamma)
+        size = max(self._weights.gradient.nbytes, 16 * self._statistics.size)
         self._end = ServerEnd(server_address(run, profile), run.token.require(), Gradient, size)
         self._scheduler = RolloutScheduler(
             profile.server.rollouts_in_flight or run.manifest().cores or usable_core_count()
@@ -50,6 +52,8 @@ class Server:
         health: dict[str, float] = {"gradient_age": age, "stale_share": age > self._settings.max_gradient_age}
         if not health["stale_share"]:
             health |= self._add(torch.frombuffer(payload, dtype=torch.float32), request.worker)
+        if request.statistics:
+            self._statistics.add(torch.tensor(request.statistics, dtype=torch.float64))
         leader.logger.count(request.steps, request.episodes, request.scalars | health)
 
     def _serve(self) -> None:

@@ -36,7 +36,7 @@ class Worker:
         agent, player = self._collector.agent, self._collector.player
         loss, scalars = whole_loss(agent, rollout)
         self._weights.gradient.zero_()
-        (loss * rollout.actions.numel() if self._settings.reduction == "sum" else loss).backward()
+        (loss * rollout.rewards.numel() if self._settings.reduction == "sum" else loss).backward()
         if not loss.isfinite():  # or one bad observation would poison the memory for good
             player.state = agent.initial_state(len(player.starts))
         return {name: value.item() for name, value in scalars.items()}
@@ -50,8 +50,8 @@ class Worker:
             rollout = buffer.rollout(collector.device)
             scalars = self._learn(rollout) | {"cpu_share": collector.cpu_share()}
             collector.heart.beat("learning")
-            steps = rollout.actions.numel()
-            request = Gradient(self._index, reply.serial + 1, reply.server, reply.version, steps, episodes, scalars)
+            report = (rollout.rewards.numel(), episodes, scalars, collector.statistics.measure(rollout).tolist())
+            request = Gradient(self._index, reply.serial + 1, reply.server, reply.version, *report)
             reply = self._exchange(request, self._weights.gradient.cpu().numpy().data)
 
 

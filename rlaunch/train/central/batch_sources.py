@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from rlaunch.algos.agent import Rollout, side_by_side
-from rlaunch.algos.r2d2 import R2D2
+from rlaunch.algos.agent import ReplayAgent, Rollout, side_by_side, with_normalised_rewards
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Array
 from rlaunch.train.central.replay import Replay
@@ -23,8 +22,8 @@ class BatchSource(Protocol):
 
     def take(self) -> Rollout | None: ...
 
-    def settle(self, scalars: dict[str, Tensor]) -> None:
-        """With what the loss said of the batch that was taken last."""
+    def note_loss(self, scalars: dict[str, Tensor]) -> None:
+        """Takes the scalars of the loss of the latest batch, and may add its own."""
 
 
 class Queue:
@@ -49,7 +48,7 @@ class Queue:
             self._columns -= taken[-1].actions.shape[1]
         return side_by_side(taken)
 
-    def settle(self, scalars: dict[str, Tensor]) -> None:
+    def note_loss(self, scalars: dict[str, Tensor]) -> None:
         pass
 
 
@@ -65,10 +64,10 @@ def _in_sequence(rollouts: list[Rollout], length: int) -> Rollout:
 class Replayed:
     """Cuts each actor's play into overlapping sequences, and holds the replay ratio."""
 
-    def __init__(self, agent: R2D2, profile: Profile, frames: int) -> None:
+    def __init__(self, agent: ReplayAgent, profile: Profile, frames: int) -> None:
         assert profile.seed is not None
-        r2d2, self._agent, self._settings = agent.settings.r2d2, agent, profile.replay
-        self._exploring, self._length = slice(r2d2.evaluation_envs, None), r2d2.burn_in + agent.settings.rollout
+        self._agent, self._settings = agent, profile.replay
+        self._exploring, self._length = slice(agent.evaluation_envs, None), agent.burn_in + agent.settings.rollout
         self._batch, self._stride = profile.learner.batch, agent.settings.rollout
         self.replay = Replay(profile.replay, agent.spaces, frames, self._length, self._stride, profile.seed)
         self._recent: WeakKeyDictionary[object, list[tuple[Rollout, Array]]] = WeakKeyDictionary()
@@ -80,13 +79,14 @@ class Replayed:
         rollout, recent = rollout.columns(self._exploring), self._recent.setdefault(source, [])
         places = self.replay.store(rollout, self._last_frames.get(source))
         self._last_frames[source] = places[-1]
-        recent.append((rollout._replace(observations=torch.empty(0)), places))
+        recent.append((rollout._replace(observations=torch.empty(0), final_observations=None), places))
         if self.replay.stored >= self._settings.warm_up:
-            self._owed += self._settings.ratio * rollout.actions.numel()
-            self._added += rollout.actions.numel()
+            self._owed += self._settings.ratio * rollout.rewards.numel()
+            self._added += rollout.rewards.numel()
         if len(recent) * self._stride >= self._length:
             sequence = _in_sequence([part for part, _ in recent], self._length)
-            self.replay.add(sequence, [steps for _, steps in recent], self._agent.first_priorities(sequence))
+            priorities = self._agent.first_priorities(with_normalised_rewards(self._agent, sequence))
+            self.replay.add(sequence, [steps for _, steps in recent], priorities)
             del recent[0]
 
     def is_ahead(self) -> bool:
@@ -99,7 +99,8 @@ class Replayed:
         self._replayed += self._batch * self._stride
         return self.replay.sample(self._batch)
 
-    def settle(self, scalars: dict[str, Tensor]) -> None:
-        self.replay.reprioritise(scalars.pop("priorities").cpu())
+    def note_loss(self, scalars: dict[str, Tensor]) -> None:
+        if "priorities" in scalars:
+            self.replay.reprioritise(scalars.pop("priorities").cpu())
         scalars["replay_ratio"] = torch.tensor(self._replayed / self._added)
         scalars["replay_steps"] = torch.tensor(self.replay.stored)

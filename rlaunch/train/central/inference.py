@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rlaunch.algos.agent import Agent, Rollout, State, join_states
-from rlaunch.algos.r2d2 import exploration_rates
+from rlaunch.algos.agent import Agent, ReplayAgent, Rollout, State, join_states
+from rlaunch.algos.normalisation import RunningStatistics
 from rlaunch.envs.base import Array
 from rlaunch.train.rollout.buffer import RolloutBuffer
 from rlaunch.train.rollout.player import Choice, Policy, learning_rewards
@@ -28,6 +28,7 @@ class Stream:
     starts: Array
     state: State
     buffer: RolloutBuffer
+    statistics: RunningStatistics
     sender: bytes = b""
     choice: Choice | None = None  # the answer to request `serial`, once it is given
     heard_at: float = field(default_factory=time.monotonic)
@@ -50,13 +51,14 @@ class Inference:
     def _new_buffer(self, observations: Array, starts: Array, state: State) -> RolloutBuffer:
         return RolloutBuffer(self._agent.settings.rollout, observations, starts, state)
 
-    def _advance(self, stream: Stream, choice: Choice, request: Observed, observations: Array) -> Played:
+    def _advance(self, stream: Stream, choice: Choice, request: Observed, observations: Array, finals: Array) -> Played:
         rewards = learning_rewards(np.array(request.rewards, np.float32), self._agent.settings)
         stream.serial, stream.choice = request.serial, None
         stream.observations, stream.starts = observations, np.array(request.ended)
         stream.state = self._agent.remember(choice.state, choice.actions, rewards)
-        buffer = stream.buffer
-        buffer.add(choice.actions, choice.outputs, rewards, np.array(request.truncated), observations, stream.starts)
+        buffer, truncated = stream.buffer, np.array(request.truncated)
+        by_slot = dict(zip(np.flatnonzero(truncated).tolist(), finals, strict=True)) if len(finals) else None
+        buffer.add(choice.actions, choice.outputs, rewards, truncated, observations, stream.starts, by_slot)
         if buffer.steps_left:
             return Played(self._batch)
         stream.buffer = self._new_buffer(observations, stream.starts, stream.state)
@@ -65,17 +67,18 @@ class Inference:
     def accept(self, sender: bytes, request: Observed, payload: memoryview) -> Played:
         """A repeated request changes nothing. A new or restarted actor begins with an empty memory."""
         spaces, stream, played = self._agent.spaces, self.streams.get(request.actor), Played()
-        observations = np.frombuffer(payload, np.uint8 if spaces.is_image else np.float32)
-        observations = observations.reshape(self._batch, *spaces.shape)
+        received = np.frombuffer(payload, np.uint8 if spaces.is_image else np.float32).reshape(-1, *spaces.shape)
+        observations, finals = received[: self._batch], received[self._batch :]
         is_known = stream is not None and stream.life == request.life
         if stream and is_known and stream.choice and request.serial == stream.serial + 1:
-            played = self._advance(stream, stream.choice, request, observations)
+            played = self._advance(stream, stream.choice, request, observations, finals)
         elif stream and is_known and request.serial < stream.serial:
             return played
         elif not (stream and is_known and request.serial == stream.serial):
             starts, state = np.ones(self._batch, bool), self._agent.initial_state(self._batch)
             buffer = self._new_buffer(observations, starts, state)
-            stream = Stream(request.life, request.serial, observations, starts, state, buffer)
+            statistics = RunningStatistics(self._agent, self._agent.settings.gamma)
+            stream = Stream(request.life, request.serial, observations, starts, state, buffer, statistics)
             self.streams[request.actor] = stream
         stream.sender, stream.heard_at = sender, time.monotonic()
         self._waiting.setdefault(request.actor, stream.heard_at)
@@ -90,12 +93,12 @@ class Inference:
         return max(min(self._waiting.values()) + self._max_wait - time.monotonic(), 0)
 
     def _note_active(self) -> None:
-        now, settings = time.monotonic(), self._agent.settings.r2d2
+        now, agent = time.monotonic(), self._agent
         active = sorted(a for a, s in self.streams.items() if a in self._waiting or now - s.heard_at < SILENT_SECONDS)
-        if active != self._active and self._agent.epsilon is not None:
-            # Dealt out in turn, so that every actor has both bold and careful environments.
-            rates = exploration_rates(len(active) * (self._batch - settings.evaluation_envs), settings)
-            evaluating = np.full(settings.evaluation_envs, settings.evaluation_epsilon)
+        if active != self._active and isinstance(agent, ReplayAgent) and agent.epsilon is not None:
+            # Dealt out in turn, so that every actor has environments with both high and low rates.
+            rates = agent.exploration_rates(len(active) * (self._batch - agent.evaluation_envs))
+            evaluating = np.full(agent.evaluation_envs, agent.epsilon)
             self._epsilons = {a: np.concatenate([evaluating, rates[i :: len(active)]]) for i, a in enumerate(active)}
         self._active = active
 
@@ -108,7 +111,7 @@ class Inference:
             join_states([stream.state for stream in streams]),
             np.concatenate([self._epsilons[actor] for actor in actors]) if self._epsilons else None,
         )
-        if not np.isfinite(outputs).all():  # or one bad observation would poison the memory for good
+        if not np.isfinite(outputs).all():  # or one bad observation would leave NaN in the memory for good
             state = tuple(part.nan_to_num(0, 0, 0) for part in state)
         for position, stream in enumerate(streams):
             own = slice(position * self._batch, (position + 1) * self._batch)

@@ -11,11 +11,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlaunch.algos.agent import Rollout
+from rlaunch.algos.agent import ReplayAgent, Rollout
 from rlaunch.algos.curiosity import whole_loss
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.networks import Encoder
-from rlaunch.algos.r2d2 import R2D2
+from rlaunch.algos.normalisation import RunningStatistics
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Episode
 from rlaunch.envs.make import derive_seeds
@@ -64,10 +64,12 @@ class Learner:
         self._inference = Inference(served, batch, profile.learner.max_wait, seed)
         self._batches: BatchSource = Queue(profile.learner.batch)
         self._evaluating = batch
-        if isinstance(agent, R2D2):
+        if isinstance(agent, ReplayAgent):
             self._batches = Replayed(agent, profile, leader.frames)
-            self._evaluating = profile.agent.r2d2.evaluation_envs or batch
-        size = 4 * batch * torch.Size(agent.spaces.shape).numel()
+            self._evaluating = agent.evaluation_envs or batch
+        self._statistics = RunningStatistics(agent, profile.agent.gamma)
+        self._measured = torch.zeros(self._statistics.size, dtype=torch.float64)  # since the latest update began
+        size = 2 * 4 * batch * torch.Size(agent.spaces.shape).numel()  # float32, and each may have a final observation
         self._end = ServerEnd(server_address(run, profile), run.token.require(), Observed, size)
         self._heart, self._tracer = Heart(run, "learner", self._device), Tracer(run)
         self._thread = ThreadPoolExecutor(1, "update", torch.set_flush_denormal, (True,))
@@ -77,7 +79,7 @@ class Learner:
         self._end.wake_on(self._done)
 
     def _learn(self, batch: Rollout, step: int) -> tuple[float, dict[str, Tensor]]:
-        self._tracer.tend()
+        self._tracer.poll()
         updater, began = self._leader.updater, time.perf_counter()
         loss, scalars = whole_loss(updater.agent, on_device(batch, self._device))
         updater.weights.gradient.zero_()
@@ -92,11 +94,14 @@ class Learner:
             os.read(self._done, 1)
             (norm, scalars), self._update = self._update.result(), None
             self._served.copy_(leader.updater.weights.values)
-            self._batches.settle(scalars)
+            self._batches.note_loss(scalars)
             logged = {name: value.item() for name, value in scalars.items()}
             leader.logger.count(0, [], logged | leader.note_update(norm, "a batch"))
-        leader.tend(may_save=self._update is None)
+        leader.report_and_save(may_save=self._update is None)
         if self._update is None and (batch := self._batches.take()):
+            if self._measured.any():  # between updates, when no other thread reads the weights
+                self._statistics.add(self._measured)
+                self._measured.zero_()
             self._update, self._update_began = (
                 self._thread.submit(self._learn, batch, leader.tally.step),
                 time.monotonic(),
@@ -118,7 +123,9 @@ class Learner:
                 if steps:
                     self._count(steps, request.episodes)
                 if rollout:
-                    self._batches.add(inference.streams[request.actor], rollout)
+                    stream = inference.streams[request.actor]
+                    self._measured += stream.statistics.measure(rollout)
+                    self._batches.add(stream, rollout)
         if not is_held_back and inference.seconds_to_wait() == 0:
             began = time.perf_counter()
             for receiver, actions in inference.answer(self._leader.tally.step):

@@ -1,7 +1,8 @@
 """Prioritised replay of sequences (Schaul et al. 2016), with each frame stored once.
 
 Frames lie in a ring, numbered as they come. Each knows the frame before it in its episode, from which stacks
-are rebuilt. A sequence holds its frames' numbers, and goes when the oldest is overwritten.
+are rebuilt. A sequence holds its frames' numbers, and goes when the oldest is overwritten. The final frame of a
+truncated episode is in the ring too, and the frame before it knows its number.
 """
 
 import numpy as np
@@ -24,6 +25,7 @@ class Replay:
         shape = (settings.capacity, *spaces.shape[:-1], self._width)
         self.frames = np.empty(shape, np.uint8 if spaces.is_image else np.float32)
         self._before = np.empty(settings.capacity, np.int64)
+        self._final = np.empty(settings.capacity, np.int64)  # only set for the frame before a final one
         self._written = self._sequences = 0
         slots = settings.capacity // stride + 1
         self._columns: list[Array] = []  # [slots, ...] for each part of a sequence
@@ -44,6 +46,12 @@ class Replay:
         numbers = new if first is None else np.concatenate([first[None], new])
         before = np.where(rollout.starts.numpy(), numbers, np.concatenate([numbers[:1], numbers[:-1]]))
         self.frames[new % capacity], self._before[new % capacity] = frames, before[skipped:]
+        if rollout.final_observations is not None:
+            cut = numbers[:-1][rollout.truncated.numpy()]
+            finals = self._written + np.arange(len(cut))
+            self._written += len(cut)
+            self.frames[finals % capacity] = rollout.final_observations.numpy()[..., -self._width :]
+            self._before[finals % capacity], self._final[cut % capacity] = cut, finals
         self._weights[self._oldest < self._written - capacity] = 0
         return numbers
 
@@ -55,6 +63,12 @@ class Replay:
             layers.insert(0, np.minimum(earlier, layers[0]))
         return layers
 
+    def _observations(self, numbers: Array) -> Tensor:
+        stacks = np.empty((*numbers.shape, *self.frames.shape[1:-1], self._stack * self._width), self.frames.dtype)
+        for depth, layer in enumerate(self._stacks(numbers)):
+            stacks[..., depth * self._width : (depth + 1) * self._width] = self.frames[layer % len(self.frames)]
+        return torch.from_numpy(stacks)
+
     def _set_priorities(self, slots: Array, priorities: Tensor) -> None:
         sound = priorities.nan_to_num(0, 0, 0).numpy().astype(float) + MIN_PRIORITY
         is_whole = self._oldest[slots] >= self._written - len(self.frames)
@@ -64,7 +78,7 @@ class Replay:
         """`numbers` are what `store` gave for each rollout that the sequences span."""
         joined = np.concatenate([numbers[0][:1], *(part[1:] for part in numbers)])[: self._length + 1]
         timed = (joined, *(part.numpy() for part in sequence[1:5]))
-        parts = [*(part.T for part in timed), *(part.numpy() for part in sequence.state)]
+        parts = [*(part.swapaxes(0, 1) for part in timed), *(part.numpy() for part in sequence.state)]
         self._columns = self._columns or [np.empty((len(self._weights), *p.shape[1:]), p.dtype) for p in parts]
         slots = (self._sequences + np.arange(len(priorities))) % len(self._weights)
         self._sequences += len(slots)
@@ -81,16 +95,14 @@ class Replay:
         self._sampled = slots = self._random.choice(len(self._weights), count, p=self._weights / self._weights.sum())
         self._sampled_oldest = self._oldest[slots]
         importance = (self._weights[slots].min() / self._weights[slots]) ** self._settings.importance_exponent
-        numbers, *timed = (np.ascontiguousarray(column[slots].T) for column in self._columns[:5])
-        observations = np.empty(
-            (*numbers.shape, *self.frames.shape[1:-1], self._stack * self._width), self.frames.dtype
-        )
-        for depth, layer in enumerate(self._stacks(numbers)):
-            observations[..., depth * self._width : (depth + 1) * self._width] = self.frames[layer % len(self.frames)]
+        numbers, *timed = (np.ascontiguousarray(column[slots].swapaxes(0, 1)) for column in self._columns[:5])
         starts, actions, rewards, truncated = map(torch.from_numpy, timed)
         state = tuple(torch.from_numpy(column[slots]) for column in self._columns[5:])
         weights = torch.from_numpy(importance).float()
-        return Rollout(torch.from_numpy(observations), starts, actions, rewards, truncated, state, weights=weights)
+        cut = numbers[:-1][truncated.numpy()]
+        finals = self._observations(self._final[cut % len(self.frames)]) if len(cut) else None
+        sequences = Rollout(self._observations(numbers), starts, actions, rewards, truncated, state)
+        return sequences._replace(weights=weights, final_observations=finals)
 
     def reprioritise(self, priorities: Tensor) -> None:
         """Of the latest sample, unless a newer sequence has taken the place."""

@@ -10,13 +10,13 @@ from rlaunch.runs.rundir import RunDir
 
 
 class Tracer:
-    """The profiler sees the thread that started it, so call `tend` in the one that learns."""
+    """The profiler sees the thread that started it, so call `poll` in the one that learns."""
 
     def __init__(self, run: RunDir) -> None:
         self._requests, self._due = run.trace_request, 0.0
         self._active: tuple[Any, TraceRequest] | None = None
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + 0.5

@@ -99,7 +99,8 @@ class MetricsLogger:
         self._events.add_scalars(self.tally.step, tags | {f"global/{name}": mean for name, mean in facts.items()})
         # A row may come between two updates, and the latest losses still hold then.
         self._latest_scalars = self._latest_scalars | means | facts
-        self._latest_scalars |= {"max_entropy": round(math.log(self._agent.spaces.actions), 4)}
+        if (max_entropy := self._agent.action_distribution.max_entropy) is not None:
+            self._latest_scalars |= {"max_entropy": round(max_entropy, 4)}
         if (first := self.tally.first_returns) and self.tally.episodes >= self._profile.return_window:
             self._latest_scalars |= {"first_return": fmean(first), "first_return_deviation": pstdev(first)}
         for collected in (self._scalars, self._returns, self._lengths):

@@ -6,6 +6,7 @@ import torch
 
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.make import make_agent
+from rlaunch.algos.normalisation import RunningStatistics
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Episode
 from rlaunch.runs.rundir import RunDir
@@ -22,6 +23,7 @@ class Collector:
         torch.manual_seed(self._envs.seed)
         self.agent = agent or make_agent(self._envs.env.spaces, profile.agent).to(device)
         self.player = Player(self.agent, self._envs.env, self._envs.seed)
+        self.statistics = RunningStatistics(self.agent, profile.agent.gamma)
         self.heart = Heart(run, name, self.device)
         self._began = (time.perf_counter(), time.process_time())
 
@@ -37,7 +39,8 @@ class Collector:
             choice = player.choose()
             self.heart.beat("inference")
             step = player.step(choice)
-            buffer.add(choice.actions, choice.outputs, player.rewards, step.truncated, step.observations, player.starts)
+            outcome = (player.rewards, step.truncated, step.observations, player.starts, step.final_observations)
+            buffer.add(choice.actions, choice.outputs, *outcome)
             episodes += step.episodes
             self._envs.observe(global_step)
             self.heart.beat("environment")

@@ -9,11 +9,23 @@ from torch import Tensor, nn
 
 from rlaunch.algos.agent import Agent, State
 from rlaunch.algos.settings import AgentSettings
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Env, Step
 
 
 def learning_rewards(rewards: Array, settings: AgentSettings) -> Array:
     return (rewards.clip(-1, 1) if settings.clip_rewards else rewards) * np.float32(settings.reward_scale)
+
+
+def _unfit_outputs(agent: Agent, columns: int) -> UserError:
+    name, spaces = agent.settings.name, agent.spaces
+    if agent.epsilon is not None and spaces.action_kind != "discrete":
+        return UserError(f"{name} sets `epsilon`, which needs Discrete actions. Choose another agent or environment.")
+    box = spaces.action_kind == "box"
+    needed = "the means and then the log standard deviations of the Box action" if box else "a logit for each choice"
+    return UserError(
+        f"The `act` of {name} gave {columns} column(s). It must give {agent.action_distribution.size}: {needed}."
+    )
 
 
 class _Acting(nn.Module):
@@ -48,12 +60,15 @@ class Policy:
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _pick(self, scores: Array, epsilons: Array | float | None) -> Array:
+    def _pick(self, outputs: Array, epsilons: Array | float | None) -> Array:
+        distribution, kind = self.agent.action_distribution, self.agent.spaces.action_kind
+        scores = outputs[:, : distribution.size]
+        if scores.shape[1] < distribution.size or (epsilons is not None and kind != "discrete"):
+            raise _unfit_outputs(self.agent, outputs.shape[1])
         if self._random is None:
-            return scores.argmax(1)
+            return distribution.mode(torch.from_numpy(scores)).numpy()
         if epsilons is None:
-            # Gumbel-max sampling: cheaper than softmax and multinomial, and NaN logits do not raise.
-            return (scores + self._random.gumbel(size=scores.shape)).argmax(1)
+            return distribution.sample(scores, self._random)
         count, choices = scores.shape
         explores = self._random.random(count) < epsilons
         return np.where(explores, self._random.integers(choices, size=count), scores.argmax(1))
@@ -62,8 +77,8 @@ class Policy:
         """Call this with gradients off."""
         act = self._traced if self.agent.traceable else self._act
         result, *after = act(self._tensor(observations), self._tensor(starts), *state)
-        outputs, agent = result.cpu().numpy(), self.agent
-        actions = self._pick(outputs[:, : agent.spaces.actions], agent.epsilon if epsilons is None else epsilons)
+        outputs = result.cpu().numpy()
+        actions = self._pick(outputs, self.agent.epsilon if epsilons is None else epsilons)
         return Choice(actions, outputs, tuple(after))
 
 
@@ -78,7 +93,7 @@ class Player:
         return self._policy.choose(self.env.observations, self.starts, self.state)
 
     def step(self, choice: Choice) -> Step:
-        step = self.env.step(choice.actions.tolist())
+        step = self.env.step(choice.actions)
         self.starts = step.terminated | step.truncated
         self.rewards = learning_rewards(step.rewards, self.agent.settings)
         self.state = self.agent.remember(choice.state, choice.actions, self.rewards)

@@ -1,13 +1,13 @@
-"""PPO's passes over one batch, with the same result however the environments are divided among workers."""
+"""The passes over one batch, with the same result however the environments are divided among workers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlaunch.algos.ppo import PPO, Batch
+from rlaunch.algos.agent import SynchronousAgent
 from rlaunch.train.synchronous.group import Group
 from rlaunch.train.updater import Updater
 
@@ -23,16 +23,16 @@ def minibatches(length: int, columns: range, count: int, seed: list[int]) -> Ite
 
 
 def run_epochs(
-    updater: Updater, batch: Batch, group: Group, step: int, tick: Callable[[], object]
+    updater: Updater, batch: object, shape: Sequence[int], group: Group, step: int, tick: Callable[[], object]
 ) -> Iterator[tuple[float, dict[str, float]]]:
-    """Yields the norm of each minibatch's gradient and its scalars, once it is applied."""
+    """Yields the norm of each minibatch's gradient and its scalars, once it is applied. `shape` is `[T, B]`."""
     agent, gradient = updater.agent, updater.weights.gradient
-    assert isinstance(agent, PPO)
-    ppo, (length, width) = agent.settings.ppo, batch.values.shape
+    assert isinstance(agent, SynchronousAgent)
+    length, width = shape
     columns = range(group.rank * width, (group.rank + 1) * width)
-    part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.encoder.widest, 16)
-    for epoch in range(ppo.epochs):
-        for number, (times, envs) in enumerate(minibatches(length, columns, ppo.minibatches, [step, epoch])):
+    part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.widest_layer, 16)
+    for epoch in range(agent.epochs):
+        for number, (times, envs) in enumerate(minibatches(length, columns, agent.minibatches, [step, epoch])):
             scalars: dict[str, float] = defaultdict(float)
             gradient.zero_()
             for part in zip(times.split(part_size), envs.split(part_size), strict=True):
@@ -42,6 +42,6 @@ def run_epochs(
                 for name, term in terms.items():
                     scalars[name] += share * term.item()
                 tick()
-            if epoch == number == 0:
+            if epoch == number == 0 and "ratio_error" in scalars:
                 scalars["first_ratio_error"] = scalars["ratio_error"]
             yield updater.apply(group.total(gradient), step), scalars

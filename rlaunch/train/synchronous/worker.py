@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from rlaunch.algos.ppo import PPO
+from rlaunch.algos.agent import SynchronousAgent, with_normalised_rewards
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.runs.rundir import RunDir
@@ -27,15 +27,21 @@ class SynchronousWorker:
         device = choose_device(run, profile)
         self.leader = Leader(run, profile, device) if rank == 0 else None
         self._collector = Collector(run, profile, rank, device, self.leader.agent if self.leader else None)
-        self._updater = self.leader.updater if self.leader else Updater(self._collector.agent, profile.optimizer)
-        self._group = Group(run, rank, leader_host(run, profile), lambda: self._tick("waiting"))
+        self._updater = (
+            self.leader.updater if self.leader else Updater(self._collector.agent, profile.optimizer, profile.steps)
+        )
+        self._group = Group(run, rank, leader_host(run, profile), lambda: self._tick("waiting"), self._save)
         self._gpu = str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else None
-        self._randomises, self._step = profile.training_env.augment == "random", 0
+        self._augmentation, self._step = profile.training_env.augment, 0
 
     def _tick(self, activity: str) -> None:
         self._collector.heart.beat(activity)
         if self.leader:
-            self.leader.tend(may_finish=False)  # steps that were played are still learned from
+            self.leader.report_and_save(may_finish=False)  # steps that were played are still learned from
+
+    def _save(self) -> None:
+        if self.leader:
+            self.leader.save_if_behind()
 
     def _join(self) -> None:
         optimizer = self._updater.optimizer
@@ -57,23 +63,30 @@ class SynchronousWorker:
 
     def _train_on_a_batch(self) -> None:
         collector, agent, group = self._collector, self._updater.agent, self._group
-        assert isinstance(agent, PPO)
-        if self._randomises:
-            agent.randomise()
+        assert isinstance(agent, SynchronousAgent)
+        agent.before_rollout(self._augmentation)
         buffer = collector.new_buffer()
         while steps := min(buffer.steps_left, REPORT_EVERY):
             episodes = collector.play(buffer, steps, self._step)
             self._report(Report(steps * len(collector.player.starts), episodes, {"cpu_share": collector.cpu_share()}))
-        batch, bonus = agent.prepare(buffer.rollout(collector.device), group.total)
-        for norm, scalars in run_epochs(self._updater, batch, group, self._step, lambda: self._tick("learning")):
+        rollout, statistics = buffer.rollout(collector.device), collector.statistics
+        measurement = statistics.measure(rollout)
+        if statistics.size:
+            statistics.add_rewards(group.total(measurement))
+        batch, bonus = agent.prepare(with_normalised_rewards(agent, rollout), group.total)
+        epochs = run_epochs(
+            self._updater, batch, rollout.rewards.shape, group, self._step, lambda: self._tick("learning")
+        )
+        for norm, scalars in epochs:
             collector.heart.beat("learning")
             if self.leader:
                 self.leader.logger.count(0, [], scalars | self.leader.note_update(norm, "the group"))
-        group.copy_first([self._updater.weights.trainable])  # unlike CPUs round differently, and would drift apart
+        statistics.add_observations(measurement)  # only now, so that the epochs saw what the policy saw when it acted
+        group.copy_first([self._updater.weights.trainable])  # different CPUs round differently, and would drift apart
         scalars = {name: value.item() for name, value in bonus.items()}
         must_change = self._report(Report(scalars=scalars, wants_new_group=group.is_outdated()))
         if self.leader:
-            self.leader.tend()
+            self.leader.report_and_save()
         if must_change:
             raise GroupLost
 
@@ -84,14 +97,13 @@ class SynchronousWorker:
                 while True:
                     self._train_on_a_batch()
             except GroupLost:
-                if self.leader and self.leader.logger.has_unsaved_steps:
-                    self.leader.save()  # the new group starts from this checkpoint, so no step is lost
+                self._save()  # the new group starts from this checkpoint, so no step is lost
 
 
 def _lead(run: RunDir, profile: Profile) -> int:
-    peer = SynchronousWorker(run, profile, 0)
-    assert peer.leader
-    return peer.leader.lead(peer.train)
+    worker = SynchronousWorker(run, profile, 0)
+    assert worker.leader
+    return worker.leader.lead(worker.train)
 
 
 def main(path: str, rank: str) -> None:
@@ -99,6 +111,6 @@ def main(path: str, rank: str) -> None:
         run_as_leader(path, _lead)
     else:
         run = RunDir(Path(path))
-        peer = SynchronousWorker(run, stored_profile(run), int(rank))
+        worker = SynchronousWorker(run, stored_profile(run), int(rank))
         tune_process()
-        peer.train()
+        worker.train()

@@ -1,5 +1,7 @@
 """The headers that processes send each other. An answer carries the `serial` of its request."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from rlaunch.envs.base import Episode
@@ -15,6 +17,7 @@ class Gradient(Struct):
     steps: int = 0
     episodes: list[Episode] = []
     scalars: dict[str, float] = {}
+    statistics: list[float] = []  # from `RunningStatistics.measure`
 
 
 class Weights(Struct):
@@ -25,7 +28,10 @@ class Weights(Struct):
 
 
 class Observed(Struct, array_like=True):
-    """An actor asks for actions. The payload is its observations, and the rest is what its last actions led to."""
+    """An actor asks for actions, and reports what its last ones led to.
+
+    The payload is its observations, and then the final observation of each episode that was truncated.
+    """
 
     actor: int
     life: int  # tells a restarted actor from its predecessor
@@ -38,7 +44,7 @@ class Observed(Struct, array_like=True):
 
 class Actions(Struct, array_like=True):
     serial: int
-    actions: list[int]
+    actions: list[Any]  # [batch, *spaces.action_shape]
     step: int
 
 

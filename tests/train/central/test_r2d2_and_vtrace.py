@@ -112,22 +112,22 @@ def served(profile, count):
 def test_replay_gives_back_what_was_acted_on_even_after_its_ring_wraps(burn_in):
     profile = profile_with(*SMALL, f"agent.r2d2.burn_in={burn_in}", "replay.capacity=150", "learner.batch=4")
     agent, actors, inference = served(profile, 3)
-    feed, random, acted, batches = Replayed(agent, profile, 3), np.random.default_rng(0), {}, 0
+    source, random, acted, batches = Replayed(agent, profile, 3), np.random.default_rng(0), {}, 0
     for _ in range(60):
         for actor in random.choice(actors, random.integers(1, 4), replace=False):  # batches of every size
             if rollout := actor.ask(inference).rollout:
-                feed.add(inference.streams[actor.request.actor], rollout)
+                source.add(inference.streams[actor.request.actor], rollout)
         for sender, answer in inference.answer(0):
             stream = inference.streams[sender[0]]
             acted |= {o.tobytes(): q for o, q in zip(stream.observations, stream.choice.outputs, strict=True)}
             actors[sender[0]].act(answer)
-        while batch := feed.take():
+        while batch := source.take():
             batches += 1
             expected = [[acted[o.numpy().tobytes()] for o in row] for row in batch.observations[burn_in:]]
             np.testing.assert_allclose(agent.q_values(agent.online, batch).detach(), expected, atol=1e-4)
-            feed.settle(scalars := agent.loss(batch)[1])
+            source.note_loss(scalars := agent.loss(batch)[1])
     assert batches > 20 and scalars["replay_ratio"] == pytest.approx(4, rel=0.1)
-    assert feed.replay.frames.nbytes == 150 * 12 * 24
+    assert source.replay.frames.nbytes == 150 * 12 * 24
 
 
 def test_replay_samples_by_priority_and_weighs_against_it():

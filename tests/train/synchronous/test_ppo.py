@@ -97,7 +97,7 @@ def played(*settings):
 def learn(updater, rollout, group):
     group.join()
     batch, _ = updater.agent.prepare(rollout, group.total)
-    return [scalars for _, scalars in run_epochs(updater, batch, group, 0, lambda: None)]
+    return [scalars for _, scalars in run_epochs(updater, batch, rollout.rewards.shape, group, 0, lambda: None)]
 
 
 @pytest.mark.parametrize("curiosity", ["none", "action"])
@@ -127,7 +127,7 @@ def test_a_minibatch_in_parts_gives_the_same_update(tmp_path, monkeypatch, curio
     make, rollout = played(f"agent.curiosity.variant={curiosity}", *settings)
     whole, in_parts, (group,) = make(), make(), group_of(tmp_path, 1)
     learn(whole, rollout, group)
-    monkeypatch.setattr("rlaunch.train.epochs.PART_VALUES", 20 * whole.agent.encoder.widest)
+    monkeypatch.setattr("rlaunch.train.synchronous.epochs.PART_VALUES", 20 * whole.agent.encoder.widest)
     learn(in_parts, rollout, group)
     torch.testing.assert_close(in_parts.weights.values, whole.weights.values, atol=2e-5, rtol=0)
 
