@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rlaunch.algos.algorithms import algorithm_of
 from rlaunch.common.errors import UserError
 from rlaunch.config.schema import Profile
-from rlaunch.envs.families import family_to_plan_for, frame_bytes
+from rlaunch.envs.families import family_to_plan_for, frame_bytes, process_bytes
 from rlaunch.launch.loops import LOOPS, Role
 from rlaunch.launch.programs import SCRIPT_BYTES, Program, Site, Spread, Workload
 from rlaunch.machine.python import module_argv
@@ -40,11 +40,10 @@ class AgentPrograms(Workload):
 
     def bytes_per_process(self) -> int:
         """Of a worker or an actor."""
-        env, family = self.profile.training_env, family_to_plan_for(self.profile.training_env)
-        games = env.batch * family.game_bytes + family.process_bytes
+        env = self.profile.training_env
         rollout = env.batch * (self.profile.agent.rollout + 1) * frame_bytes(env) * env.frames
         copies = self._loop.rollout_copies
-        return SCRIPT_BYTES + games + (TORCH_BYTES + rollout * copies if copies else 0)
+        return SCRIPT_BYTES + process_bytes(env) + (TORCH_BYTES + rollout * copies if copies else 0)
 
     def replay_bytes_per_step(self) -> int:
         return self._algorithm.replay_bytes_per_step(self.profile, frame_bytes(self.profile.training_env))

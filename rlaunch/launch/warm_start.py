@@ -45,11 +45,14 @@ def with_layers_of(
         return profile
     same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
     values = {key: attrgetter(key)(theirs) for key in _LAYERS + _CURIOSITY_LAYERS * same_curiosity}
+    if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
+        values["env.observations"] = "legacy"
     layers = [
         Override(key, document.from_value(msgspec.to_builtins(value), "--from"), "--from")
         for key, value in values.items()
     ]
-    fitted = amend(profile, [*layers, *(change for change in changes if fold(change.key).startswith("agent"))])
+    asked = [change for change in changes if fold(change.key).startswith(("agent", "env.observations"))]
+    fitted = amend(profile, [*layers, *asked])
     if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
         tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")
         return fitted

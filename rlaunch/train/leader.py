@@ -21,6 +21,7 @@ from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Array, Env
 from rlaunch.envs.make import make_env
+from rlaunch.envs.survey import survey
 from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
@@ -69,7 +70,10 @@ class BaseLeader(ABC):
         curiosity = profile.agent.curiosity.variant
         if profile.agent.normalise and (origin is None or origin.settings().agent.curiosity.variant != curiosity):
             calibrate(self.agent, env, profile.seed)
+        found = survey(env)  # after calibrating, since it may play
         env.close()
+        run.survey.write(found)
+        print(*found.lines(), sep="\n")
         if origin:
             checkpoint.restore_weights(self.agent, origin, profile.training_env.id)
             print(f"Loaded the weights of step {origin.tally.step:,}.")
