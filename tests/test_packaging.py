@@ -10,7 +10,9 @@ def requirements(project):
 
 
 def test_the_light_install_differs_only_by_what_it_leaves_out():
-    full, light = (tomllib.loads((REPOSITORY / name).read_text()) for name in ("pyproject.toml", "light/pyproject.toml"))
+    full, light = (
+        tomllib.loads((REPOSITORY / name).read_text()) for name in ("pyproject.toml", "light/pyproject.toml")
+    )
     assert requirements(light["project"]) < requirements(full["project"])
     assert light["tool"]["setuptools"] == full["tool"]["setuptools"]
     for key in ("name", "version", "requires-python", "scripts"):
