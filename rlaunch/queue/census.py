@@ -1,16 +1,20 @@
 """Which runs of this home are live or queued on this machine."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from rlaunch.common.errors import UserError
-from rlaunch.queue.needs import Claim, claim_of
-from rlaunch.queue.store import this_machine
+from rlaunch.config.stored import stored_profile
+from rlaunch.queue.needs import Claim, claim_of, needs_of
+from rlaunch.queue.store import JOB_VARIABLE, Entry, QueueDir, queue_name
+from rlaunch.queue.sweep import going_sweep_of, live_sweeps
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.presence import is_queued, presence_of
 from rlaunch.runs.records import END_STATES
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.trust import is_trusted
 
 
 def _has_keeper(run: RunDir) -> bool:
@@ -19,6 +23,12 @@ def _has_keeper(run: RunDir) -> bool:
     if lock := try_lock(run.keeper_lock):
         lock.close()
     return lock is None
+
+
+def _environ(run: RunDir) -> dict[str, str]:
+    with suppress(OSError):
+        return run.caller_environ.read() or {}
+    return {}
 
 
 def is_waiting(run: RunDir) -> bool:
@@ -44,19 +54,39 @@ def holds_resources(run: RunDir) -> bool:
 
 
 def busy_runs() -> list[RunDir]:
-    return list(filter(holds_resources, home.unended_runs()))
+    """Inside a Slurm job, only that job's. Others on its node have cores and GPUs of their own."""
+    job, runs = os.environ.get(JOB_VARIABLE), filter(holds_resources, home.unended_runs())
+    return [run for run in runs if not job or _environ(run).get(JOB_VARIABLE) == job]
 
 
 def claims_of(runs: Iterable[RunDir]) -> Iterator[Claim]:
     for run in runs:
         try:
             yield claim_of(run)
-        except (UserError, OSError):  # a damaged run that is live keeps at least a core busy
+        except Exception:  # a damaged run that is live keeps at least a core busy
             yield Claim(name=run.name)
 
 
-def waiting_runs() -> Iterator[RunDir]:
+def waiting_runs(queue: QueueDir) -> Iterator[RunDir]:
     for run in home.unended_runs():
         with suppress(UserError, OSError):
-            if is_waiting(run) and not run.is_copy() and run.manifest().launches[-1].host == this_machine():
+            is_held = is_waiting(run) and not run.is_copy()
+            if is_held and queue_name(run.manifest().launches[-1].host, _environ(run)) == queue.name:
                 yield run
+
+
+def strays(queue: QueueDir) -> Iterator[Entry]:
+    """Entries for whatever should have one, as after a command that was killed or a file that was damaged."""
+    for folder in live_sweeps():
+        with suppress(OSError):
+            attempt = folder.attempt.read()
+            if attempt and attempt.queue == queue.name and not queue.record("sweep", folder.name).read():
+                yield Entry(kind="sweep", name=folder.name)
+    for run in waiting_runs(queue):
+        if queue.record("run", run.name).read() or going_sweep_of(run) or not is_trusted(run):
+            continue
+        with suppress(UserError, OSError):
+            launch = run.manifest().launches[-1]
+            if not launch.launcher.is_alive():  # or it is about to add the entry itself
+                needs = needs_of(stored_profile(run, with_environ=True), _environ(run))
+                yield Entry(kind="run", name=run.name, needs=needs, since=launch.time)

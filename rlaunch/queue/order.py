@@ -35,7 +35,7 @@ def turns(entries: Sequence[Entry], room: Room) -> Iterator[Turn]:
     must_yield_to: str | None = None
     for entry in entries:
         if (needs := entry.needs) is None:
-            yield Turn(entry, "its running runs to end", [])
+            yield Turn(entry, "the queue to take it up" if entry.left else "its running runs to end", [])
             continue
         if entry.parallel and entry.running >= entry.parallel:
             yield Turn(entry, f"one of its {entry.running} running runs to end", [])

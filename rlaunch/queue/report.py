@@ -52,7 +52,7 @@ def _is_current(entry: Entry) -> bool:
 def read_queue_status() -> QueueStatus:
     queue = QueueDir()
     room, waiting = current_room(queue), []
-    for entry, waits_for, _ in turns(list(filter(_is_current, queue.entries())), room):
+    for entry, waits_for, _ in turns([*filter(_is_current, queue.entries()), *census.strays(queue)], room):
         needs = entry.needs or Needs(cores=0)
         share = needs.gpus / needs.sharers
         waiting.append(

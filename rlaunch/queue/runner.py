@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -14,53 +15,41 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.signals import catch_signals
-from rlaunch.config.stored import stored_profile
 from rlaunch.launch.supervision import process_tree
 from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.queue import census, sweep_control
-from rlaunch.queue.needs import needs_of, sweep_of
 from rlaunch.queue.order import Turn, turns
 from rlaunch.queue.room import Room
 from rlaunch.queue.starting import QueuedSweep, as_caller, problem_of, release
-from rlaunch.queue.store import RUNNER, Entry, QueueDir, this_machine
-from rlaunch.queue.sweep import SweepDir, live_sweeps
+from rlaunch.queue.store import PULSE_SECONDS, RUNNER, Entry, QueueDir
+from rlaunch.queue.sweep import SweepDir
 from rlaunch.queue.sweep_jobs import LocalRuns, SweepJobs
+from rlaunch.queue.watch import Watch
 from rlaunch.runs import home
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
 
 # The end of a run that we know of is seen within a tick. Other changes, such as a GPU that someone frees, take a round.
 TICK_SECONDS = 0.05
 ROUND_SECONDS = 2.0
 JUDGE_SECONDS = 0.25
+ADOPT_SECONDS = 10.0
 
 
 class Runner:
     def __init__(self, queue: QueueDir) -> None:
         self._queue = queue
         self._sweeps: dict[str, QueuedSweep] = {}
-        self._watched: list[RunDir] = []
-        self._seen: list[tuple[bool, bool]] = []
-        self._listed = 0
+        self._watch = Watch()
+        self._next_adoption = 0.0
 
-    def adopt_strays(self) -> None:
-        """Give an entry to whatever should have one, as after a command that was killed or a damaged file."""
-        queue = self._queue
-        for folder in live_sweeps():
-            attempt = folder.attempt.read()
-            if attempt and attempt.host == this_machine() and not queue.record("sweep", folder.name).read():
-                queue.append(Entry(kind="sweep", name=folder.name))
-        for run in census.waiting_runs():
-            is_swept = (name := sweep_of(run)) and SweepDir(name).is_running()
-            if not is_swept and not queue.record("run", run.name).read():
-                with suppress(UserError, OSError, ValueError):
-                    needs = needs_of(stored_profile(run, with_environ=True), run.caller_environ.require())
-                    queue.append(Entry(kind="run", name=run.name, needs=needs))
+    def _adopt_strays(self) -> None:
+        self._next_adoption = time.monotonic() + ADOPT_SECONDS
+        for entry in sorted(census.strays(self._queue), key=lambda entry: entry.since):
+            self._queue.append(entry)
 
     def _sweep_entry(self, entry: Entry) -> Entry | None:
         folder = SweepDir(entry.name)
-        if (attempt := folder.attempt.read()) is None or attempt.host != this_machine():
+        if (attempt := folder.attempt.read()) is None or attempt.queue != self._queue.name:
             return None
         with as_caller(attempt.environ):
             try:
@@ -118,29 +107,30 @@ class Runner:
     def take_turn(self) -> bool | None:
         """Start the first run that has room. Whether there was one, or None if the queue is empty."""
         with self._queue.locked():
+            if time.monotonic() > self._next_adoption:
+                self._adopt_strays()
+            self._watch = Watch()
+            swept = (sweep.folder.run(index) for sweep in self._sweeps.values() for index in sweep.jobs.running)
+            # Before they are looked at, so that no change falls in between.
+            for run in {run.name: run for run in [*home.unended_runs(), *swept] if run}.values():
+                self._watch.add_run(run)
             if not (entries := self._current_entries()):
-                self._queue.runner.remove()
-                return None
-            busy = census.busy_runs()
-            local = (sweep for sweep in self._sweeps.values() if not sweep.on_cluster)
-            swept = (sweep.folder.run(index) for sweep in local for index in sweep.jobs.running)
-            self._watched = list({run.name: run for run in [*busy, *swept] if run}.values())
-            self._seen = self._activity()
-            room = Room(self._queue.cores(), list(census.claims_of(busy)))
+                self._adopt_strays()
+                if not (entries := self._current_entries()):
+                    self._queue.runner.remove()
+                    return None
+            room = Room(self._queue.cores(), list(census.claims_of(census.busy_runs())))
             if turn := next((turn for turn in turns(entries, room) if turn.waits_for is None), None):
                 self._start(turn)
-            self._listed = self._queue.waiting.stat().st_mtime_ns
+            self._watch.add_file(self._queue.waiting)
             return turn is not None
 
-    def _activity(self) -> list[tuple[bool, bool]]:
-        return [(census.holds_resources(run), is_live(run)) for run in self._watched]
-
     def has_news(self) -> bool:
-        return self._queue.waiting.stat().st_mtime_ns != self._listed or self._activity() != self._seen
+        return self._watch.has_news()
 
     def judge_trials(self) -> None:
         for sweep in self._sweeps.values():
-            if (search := sweep.folder.read().search) and search.prune:
+            if sweep.jobs.has_trial_to_judge():
                 with self._queue.locked(), as_caller(sweep.jobs.attempt.environ), suppress(UserError):
                     if sweep.folder.attempt.read() == sweep.jobs.attempt:
                         sweep.jobs.update()
@@ -166,10 +156,7 @@ def _work(queue: QueueDir, signals: list[int], standby: Standby) -> None:
     runner, last_problem = None, ""
     while not signals and queue.path.exists():
         try:
-            if runner is None:
-                runner = Runner(queue)
-                with queue.locked():
-                    runner.adopt_strays()
+            runner = runner or Runner(queue)
             if (has_started := runner.take_turn()) is None:
                 return
             began = judged = time.monotonic()
@@ -190,6 +177,14 @@ def _work(queue: QueueDir, signals: list[int], standby: Standby) -> None:
             time.sleep(ROUND_SECONDS)
 
 
+def _pulse(queue: QueueDir) -> None:
+    """For the machines that share the home. It has its own thread, since sbatch or nvidia-smi may take a while."""
+    while True:
+        with suppress(OSError):
+            os.utime(queue.runner.path)
+        time.sleep(PULSE_SECONDS)
+
+
 def main() -> None:
     queue, standby = QueueDir(), Standby()
     signals = catch_signals([signal.SIGTERM, signal.SIGINT])  # so that we stop between two starts
@@ -201,6 +196,7 @@ def main() -> None:
             if queue.is_running() and queue.runner.read() != Identity.own():
                 return
             queue.runner.write(Identity.own())
+        threading.Thread(target=_pulse, args=[queue], daemon=True).start()
         _work(queue, signals, standby)
     except UserError as error:
         sys.exit(f"{time.ctime()}: {error}")

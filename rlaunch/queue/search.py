@@ -80,13 +80,23 @@ class Study:
         state = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}.get(trial.state, TrialState.FAIL)
         self._study.tell(self._handles[index], trial.value if trial.state == "finished" else None, state)
 
+    def _points(self, index: int) -> list[tuple[int, int]]:
+        """Where the trial has yet to be judged, in eighths and in steps."""
+        trial, full_steps = self.trials[index], self._stored.full_steps
+        if not (self._search.prune and full_steps) or trial.is_behind:
+            return []
+        passed = max(map(int, trial.reports), default=0)
+        return [(eighths, full_steps * eighths // 8) for eighths in JUDGED_AT_EIGHTHS if eighths > passed]
+
+    def next_point(self, index: int) -> int | None:
+        points = self._points(index) if index < len(self.trials) else []
+        return points[0][1] if points else None
+
     def judge(self, index: int, curve: Curve, may_prune: bool = True) -> bool:
         """Take in the points that the curve has passed since last time. Whether the trial should stop."""
-        trial, full_steps = self.trials[index], self._stored.full_steps
-        for eighths in JUDGED_AT_EIGHTHS if self._search.prune and full_steps and curve else ():
-            assert full_steps
-            step = full_steps * eighths // 8
-            if trial.is_behind or str(eighths) in trial.reports or not curve[0][0] <= step <= curve[-1][0]:
+        trial = self.trials[index]
+        for eighths, step in self._points(index) if curve else ():
+            if trial.is_behind or not curve[0][0] <= step <= curve[-1][0]:
                 continue
             value = curve[bisect.bisect_right(curve, step, key=lambda point: point[0]) - 1][1]
             rivals = sum(str(eighths) in other.reports for other in self.trials)

@@ -4,8 +4,9 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,9 +21,12 @@ from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.identity import Identity, is_alive
 from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.presence import SILENT_MACHINE_SECONDS
 
 QUEUE_FORMAT = 1
 LOCK_SECONDS = 600
+PULSE_SECONDS, WATCH_SECONDS = 1.0, 10.0
+JOB_VARIABLE = "SLURM_JOB_ID"
 RUNNER = "rlaunch.queue.runner"
 
 Kind = Literal["run", "sweep"]
@@ -48,13 +52,22 @@ class Settings(Struct, frozen=True):
     cores: int | None = None
 
 
+@cache
 def this_machine() -> str:
+    """Kept, since a laptop's name changes with its network."""
     return socket.gethostname()
 
 
+def queue_name(host: str, environ: Mapping[str, str]) -> str:
+    """A Slurm job has cores and GPUs of its own, and ends all that was started in it. So it has its own queue."""
+    job = environ.get(JOB_VARIABLE)
+    return home.tidy_name(host) + (f"-job-{home.tidy_name(job)}" if job else "")
+
+
 class QueueDir:
-    def __init__(self) -> None:
-        self.path = home.home() / "queue" / home.tidy_name(this_machine())
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or queue_name(this_machine(), os.environ)
+        self.path = home.home() / "queue" / self.name
         self.waiting = self.path / "waiting"
         self.settings = Record(self.path / "settings.json", Settings, durable=True)
         self.runner = Record(self.path / "runner.json", Identity)
@@ -79,7 +92,7 @@ class QueueDir:
         return Record(self.waiting / f"{kind}-{name}.json", Entry, durable=True)
 
     def entries(self) -> list[Entry]:
-        """In order. A damaged one is left out, and the runner puts its run or sweep back when it next starts."""
+        """In order. A damaged one is left out, and the runner puts its run or sweep back."""
         entries = []
         for path in self.waiting.glob("[rs]*.json"):
             entry = Record(path, Entry).read()
@@ -103,6 +116,22 @@ class QueueDir:
 
     def is_running(self) -> bool:
         return is_alive(self.runner.read())
+
+    def _last_pulse(self) -> float:
+        try:
+            with self.runner.path.open("rb"):  # opening makes NFS look again
+                return self.runner.path.stat().st_mtime
+        except OSError:
+            return 0
+
+    def has_pulse(self) -> bool:
+        """Whether the queue of another machine is running. Its runner keeps touching its record."""
+        before, deadline = self._last_pulse(), time.monotonic() + WATCH_SECONDS
+        while time.time() - before < SILENT_MACHINE_SECONDS and time.monotonic() < deadline:
+            time.sleep(0.1)
+            if self._last_pulse() != before:
+                return True
+        return False
 
     def ensure_runner(self) -> None:
         """With the lock held. The runner has its own session, so it outlives the terminal."""

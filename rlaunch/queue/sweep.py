@@ -16,6 +16,7 @@ from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.queue.needs import sweep_of
 from rlaunch.queue.search_space import SEARCH_FORMAT, Search, Trials
+from rlaunch.queue.store import queue_name
 from rlaunch.runs import home
 from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity
@@ -63,6 +64,10 @@ class Attempt(Struct, frozen=True, kw_only=True):
     python: str
     retry: list[int] = []  # the jobs whose runs had ended unfinished, until each has been started again
 
+    @property
+    def queue(self) -> str:
+        return queue_name(self.host, self.environ)
+
 
 class FirstRunner(Struct, frozen=True):
     """A sweep of format 1 had a process of its own."""
@@ -84,11 +89,15 @@ class SweepDir:
         self.first_runner = Record(self.path / "runner.json", FirstRunner)
         self.log, self.hook_log = self.path / "runner.log", self.path / "hooks.log"
 
+    @property
+    def _way_out(self) -> str:
+        return f"Restore it, sweep under another --name, or remove the sweep with `rlaunch clean {self.name}`."
+
     @cached_property
     def _sweep(self) -> Sweep:
         sweep = self.record.read()
         if sweep is None or sweep.format > SWEEP_FORMAT:
-            raise RunError(f"{self.record.path} is damaged, or needs a newer rlaunch. Use another --name.")
+            raise RunError(f"{self.record.path} is damaged, or needs a newer rlaunch. {self._way_out}")
         return sweep
 
     def read(self) -> Sweep:
@@ -102,7 +111,7 @@ class SweepDir:
     def read_trials(self) -> Trials:
         trials = self.trials.read() if self.trials.exists() else Trials()
         if trials is None or trials.format > SEARCH_FORMAT:
-            raise RunError(f"{self.trials.path} is damaged, or needs a newer rlaunch. Use another --name.")
+            raise RunError(f"{self.trials.path} is damaged, or needs a newer rlaunch. {self._way_out}")
         return trials
 
     def say(self, message: str) -> None:

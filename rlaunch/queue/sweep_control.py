@@ -126,14 +126,14 @@ def entry_for(folder: SweepDir, attempt: Attempt) -> Entry:
 
 
 def begin(folder: SweepDir, parallel: int | None = None) -> Attempt:
-    """Put the sweep into this machine's queue. One that is going already, here or elsewhere, is left to go on."""
+    """Put the sweep into this machine's queue. One that another queue is working on is left there."""
     queue, sweep, environ = QueueDir(), folder.read(), plan.caller_environ()
     _end_first_runner(folder)
+    if (attempt := folder.attempt.read()) and attempt.queue != queue.name and QueueDir(attempt.queue).has_pulse():
+        return attempt
     with queue.locked():
         attempt = folder.attempt.read()
-        if attempt and attempt.host != this_machine():
-            return attempt
-        if attempt is None or not queue.is_running():
+        if attempt is None or attempt.queue != queue.name or not queue.is_running():
             folder.log.write_text("")
             attempt = Attempt(
                 id="", host=this_machine(), mode="", parallel=attempt.parallel if attempt else None, environ=environ,
@@ -181,7 +181,7 @@ def announce_end(folder: SweepDir, attempt: Attempt | None) -> None:
 def withdraw(folder: SweepDir) -> Attempt | None:
     """Let the sweep start no more runs."""
     _end_first_runner(folder)
-    queue = QueueDir()
+    queue = QueueDir(attempt.queue if (attempt := folder.attempt.read()) else None)
     with queue.locked():
         queue.record("sweep", folder.name).remove()
         return take_attempt(folder)

@@ -81,6 +81,7 @@ class SweepJobs:
             )
         self.waiting: deque[int] = deque()
         self.running: set[int] = set()
+        self._restarted: set[int] = set()  # only once, since a run may be what brings the machine down
         retry, trials = set(attempt.retry), self._study.trials if self._study else []
         for index in range(self._sweep.total):
             trial = trials[index] if index < len(trials) else None
@@ -111,19 +112,33 @@ class SweepJobs:
         run = self.folder.run(index)
         return read_status(run).reason if run else None
 
+    def _is_due(self, index: int) -> bool:
+        """Whether the trial has come to a point where it is judged. This is cheaper than reading its curve."""
+        step = self._study.next_point(index) if self._study else None
+        run = None if step is None else self.folder.run(index)
+        progress = run.progress.read() if run else None
+        return step is not None and progress is not None and progress.step >= step
+
+    def has_trial_to_judge(self) -> bool:
+        return any(map(self._is_due, self.running))
+
     def update(self) -> None:
         """Take note of the runs that have ended, and stop the trials that have fallen behind."""
-        study, search = self._study, self._sweep.search
+        study = self._study
         for index in sorted(self.running):
             state = self._runs.state(index)
             if state != "live":
                 self.running.remove(index)
-            if not (study and search and index < len(study.trials)):
+            trial = study.trials[index] if study and index < len(study.trials) else None
+            if state == "interrupted" and index not in self._restarted and not (trial and trial.is_behind):
+                self._restarted.add(index)
+                self.waiting.appendleft(index)
+            if not (study and trial):
                 continue
             if state == "live":
-                if search.prune and study.judge(index, self._curve(index)):
-                    self._runs.stop(index, f"it was pruned: {study.trials[index].reason}")
-            elif state in ("finished", "failed") or study.trials[index].is_behind:
+                if trial.is_behind or (self._is_due(index) and study.judge(index, self._curve(index))):
+                    self._runs.stop(index, f"it was pruned: {trial.reason}")
+            elif state in ("finished", "failed") or trial.is_behind:
                 study.close(index, self._curve(index), state == "finished", self._cause(index))
 
     def next_job(self, draw: bool = True) -> Profile:

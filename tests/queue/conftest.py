@@ -4,7 +4,7 @@ import pytest
 
 
 class Driver:
-    """A stand-in for nvidia-smi, which answers in the formats of the real one."""
+    """A stand-in for nvidia-smi, with the fields and values of its --help-query-gpu and --help-query-compute-apps."""
 
     def __init__(self, folder):
         self.folder = folder

@@ -49,6 +49,7 @@ def test_a_queued_run_waits_keeps_what_it_was_given_and_outlives_a_reboot(cli):
 
     reboot(cli)
     cli.write("go", "")
+    assert "second" in (shown := cli.run("queue")).stdout and "--continue" in shown.stderr
     assert cli.status("second")["state"] == "queued"
     cli.run("queue", "--continue")
     assert cli.json("wait", "second")["state"] == "finished"

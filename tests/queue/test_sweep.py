@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from harness import REPOSITORY, RLAUNCH, eventually, python
+from harness import REPOSITORY, RLAUNCH, SLEEP, eventually, python
 
 from rlaunch.runs import metrics
 from rlaunch.runs.files import Record
@@ -100,6 +100,36 @@ def test_a_sweep_goes_on_after_a_shutdown_but_not_after_down(cli):
     eventually(lambda: cli.read("starts").split() == ["s-1", "s-2", "s-2"])
     cli.run("down", "--all")
     assert cli.leftovers(30) == [] and not cli.dir("s-3").path.exists()
+
+
+def test_each_slurm_job_has_its_own_queue_and_takes_over_the_sweep_of_one_that_died(cli):
+    script = ["--", "sh", "-c", "echo $SLURM_JOB_ID >> starts; until [ -e go ]; do sleep 0.1; done"]
+    first, second = ({"SLURM_JOB_ID": job} for job in "12")
+    cli.run("sweep", "--name", "s", "--detach", *script, env=first)
+    cli.read("starts")
+    assert cli.json("queue", env=second)["live"] == []
+    assert "is in the queue of" in cli.run("resume", "s", env=second).stderr
+
+    (record,) = cli.home.glob("queue/*-job-1/runner.json")
+    for identity in (Record(record, Identity).require(), cli.dir("s-1").keeper.require().identity):
+        identity.signal(signal.SIGTERM)
+        eventually(lambda: not identity.is_alive())  # noqa: B023
+    os.utime(record, (0, 0))
+    cli.write("go", "")
+    cli.run("sweep", "s", env=second)
+    assert cli.read("starts").split() == ["1", "2"]
+
+
+def test_a_damaged_sweep_is_stopped_and_removed_and_harms_no_other(cli):
+    for name in "ab":
+        cli.run("sweep", "--name", name, "--parallel", 1, "--detach", "--", *SLEEP)
+        eventually(cli.dir(f"{name}-1").keeper.read)
+    (cli.home / "sweeps/a/sweep.json").write_text("{")
+    stopped = cli.run("down", "--all", code=1)
+    assert "Stopped b" in stopped.stdout and "sweep.json is damaged" in stopped.stderr
+    assert cli.leftovers(30) == []
+    cli.run("clean", "--yes")
+    assert list(cli.home.glob("runs/*")) == list(cli.home.glob("sweeps/*")) == []
 
 
 @pytest.mark.parametrize(

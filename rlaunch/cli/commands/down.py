@@ -48,13 +48,14 @@ def _stop_all() -> None:
     """First whatever could start more runs, since each run that stops makes room for another."""
     from rlaunch.cli.views.sweep import say_stopped
     from rlaunch.queue import census, sweep, sweep_control
+    from rlaunch.queue.store import QueueDir
 
     problems, withdrawn = list[str](), []
     for folder in sweep.live_sweeps():
         with _noting(problems):
             if not sweep_control.is_elsewhere(folder):
                 withdrawn.append((folder, sweep_control.withdraw(folder)))
-    for run in list(census.waiting_runs()):
+    for run in list(census.waiting_runs(QueueDir())):
         with _noting(problems):
             _stop(run)
     targets = list(filter(_needs_stopping, home.all_runs()))

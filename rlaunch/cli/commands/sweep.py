@@ -96,6 +96,11 @@ def wanted_sweep(
     if space.search and space.trials:
         ranges = search_space.parse_space(space.search)
         jobs = [search_space.template(profile_with, ranges)]
+        if jobs[0].target_return is not None and not metric:
+            output.note(
+                f"Each trial ends at a return of {jobs[0].target_return:g}, so all good ones will look alike. "
+                "To tell them apart, add --set target_return=null."
+            )
         search = search_space.Search(
             space=ranges, trials=space.trials, prune=space.prune, minimize=space.minimize,
             sampler="random" if (space.sampler or "").lower() == "random" else "tpe",

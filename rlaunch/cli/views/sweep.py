@@ -16,7 +16,7 @@ from rlaunch.config.stored import flatten, public_settings
 from rlaunch.queue import sweep_control
 from rlaunch.queue.order import turns
 from rlaunch.queue.search_space import RETURN, Search
-from rlaunch.queue.store import QueueDir, this_machine
+from rlaunch.queue.store import QueueDir
 from rlaunch.queue.submit import current_room
 from rlaunch.queue.sweep import Sweep, SweepDir
 from rlaunch.queue.sweep_status import SweepStatus, best_profile, read_sweep_status
@@ -56,8 +56,8 @@ def begin(folder: SweepDir, parallel: int | None = None) -> None:
         output.note(f"{folder.name} has no runs left to make.")
         return
     attempt, name = sweep_control.begin(folder, parallel), folder.name
-    if attempt.host != this_machine():
-        output.note(f"{name} is in the queue of {attempt.host}. To move it here, stop it and continue it.")
+    if attempt.queue != QueueDir().name:
+        output.note(f"{name} is in the queue of {attempt.queue}. To move it here, stop it and continue it.")
     output.note(
         f"{name} has {folder.read().total} runs, and goes on without this terminal. "
         f"Follow or continue it: rlaunch sweep {name}   End it: rlaunch down {name}"
@@ -86,7 +86,7 @@ def stop(folder: SweepDir) -> None:
 
 def _keep_queue_running(folder: SweepDir) -> None:
     attempt, queue = folder.attempt.read(), QueueDir()
-    if attempt and attempt.host == this_machine() and not queue.is_running():
+    if attempt and attempt.queue == queue.name and not queue.is_running():
         with queue.locked():
             queue.ensure_runner()
 
