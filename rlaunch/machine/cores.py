@@ -51,10 +51,6 @@ def core_quotas(root: Path = Path("/")) -> Iterator[int]:
                 yield math.ceil(quota / period)
 
 
-def cgroup_limits(name: str) -> Iterator[list[int]]:
-    return ([limit] for limit in memory_limits())
-
-
 def usable_core_count(pinned: list[int] | None = None) -> int:
     """A container may see every core of its host, yet have the time of only a few."""
     return min([len(pinned or allowed_cores()), *core_quotas()])

@@ -14,7 +14,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.launch import plan
 from rlaunch.launch.memory import GIB
 from rlaunch.machine import gpus
-from rlaunch.machine.cores import cgroup_limits, parse_cores, split_list
+from rlaunch.machine.cores import memory_limits, parse_cores, split_list
 from rlaunch.runs.files import Record
 from rlaunch.runs.rundir import RunDir
 
@@ -66,7 +66,7 @@ def gibibytes(size: float) -> str:
 
 
 def total_memory() -> int:
-    return min([psutil.virtual_memory().total, *(limit for (limit,) in cgroup_limits("memory.max"))])
+    return min([psutil.virtual_memory().total, *memory_limits()])
 
 
 def _memory(profile: Profile) -> int:
