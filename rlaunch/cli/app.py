@@ -1,5 +1,6 @@
 """The `rlaunch` command."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 from rlaunch.cli import options, output
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
+from rlaunch.runs import home
 
 # Each command's module in `rlaunch.cli.commands`, and its function there.
 COMMANDS = {
@@ -77,6 +79,10 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     output.guard_streams()
+    if os.path.exists(home.home() / "notify"):
+        from rlaunch.launch.notifier import revive_watchers
+
+        revive_watchers()
     asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # loading only this one saves time
     try:
         make_app(asked or COMMANDS)(prog_name="rlaunch")

@@ -1,10 +1,14 @@
 """The `notify` section of a profile. It is stored privately, since a command may hold a webhook's address."""
 
+import importlib.util
 import re
+import shlex
+import sys
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, to_builtins
 
+from rlaunch.common.errors import UserError
 from rlaunch.common.fields import Section
 from rlaunch.runs.files import Record
 from rlaunch.runs.rundir import RunDir
@@ -18,6 +22,12 @@ class NotifySettings(Section, frozen=True):
     timeout: Annotated[float, Meta(gt=0, le=86_400)] = 60.0
     tracker: Literal["wandb", "mlflow"] | None = None
     project: _Text = "rlaunch"
+
+
+def check_tracker(settings: NotifySettings) -> None:
+    if (name := settings.tracker) and importlib.util.find_spec(name) is None:
+        install = f"{shlex.quote(sys.executable)} -m pip install 'rlaunch[{name}]'"
+        raise UserError(f"notify.tracker: {name} is not installed beside rlaunch. Run: {install}")
 
 
 def notify_record(run: RunDir) -> Record[dict[str, Any]]:

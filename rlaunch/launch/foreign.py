@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
+from rlaunch.config.notify import notify_record
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch.plan import workload_of
@@ -30,6 +31,13 @@ def is_own_copy(run: RunDir) -> bool:
 def _has_links(run: RunDir) -> bool:
     """Writing to a log or a checkpoint would follow one."""
     return any(path.is_symlink() for path in run.path.rglob("*"))
+
+
+def hook_notices(run: RunDir, trusted: bool) -> list[str]:
+    stored = notify_record(run).read() or {}
+    if trusted:
+        return [f"It brings a hook, {key}: {stored[key]}" for key in ("on_end", "on_stall") if stored.get(key)]
+    return [f"{run.name} was not made here, so its hooks and tracker are left out."] * bool(stored)
 
 
 def harmless_profile(run: RunDir) -> Profile:

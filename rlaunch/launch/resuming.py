@@ -13,7 +13,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
-from rlaunch.launch import foreign, plan, warm_start
+from rlaunch.launch import foreign, notifier, plan, warm_start
 from rlaunch.launch.executors import choose_mode
 from rlaunch.launch.shutdown import end_processes, exclusively
 from rlaunch.launch.snapshot.keeping import freeze, keep_code
@@ -67,8 +67,11 @@ def resume(
     _refuse_if_live(run)
     trusted = trust or is_trusted(run) or foreign.is_own_copy(run)
     before = stored_profile(run, with_environ=True) if trusted else foreign.harmless_profile(run)
+    if not is_trusted(run):
+        notices += foreign.hook_notices(run, trusted)
     with exclusively(run):
         _refuse_if_live(run)
+        notifier.note_end(run)
         restore_outcome(run)
         manifest, status = run.manifest(), read_status(run)
         if before.python and not os.path.exists(before.python) and not is_trusted(run):  # that of another machine

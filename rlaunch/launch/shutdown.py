@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from rlaunch.common.errors import RunError
+from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
 from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.runs.files import try_lock
@@ -29,7 +30,9 @@ def end_processes(run: RunDir) -> None:
         return
     manifest = run.manifest_file.read()
     mode = manifest.mode if manifest and manifest.mode in EXECUTORS else DEFAULT_MODE
-    if survivors := executor_for(mode).stop(run):
+    survivors = executor_for(mode).stop(run)
+    notifier.note_end(run)
+    if survivors:
         pids = ",".join(str(survivor.pid) for survivor in survivors)
         raise RunError(f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`.")
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError
-from rlaunch.config.notify import hide_hooks
+from rlaunch.config.notify import check_tracker, hide_hooks
+from rlaunch.config.placeholders import overlay
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import store_profile, stored_profile
-from rlaunch.launch import agent_class, memory, plan, warm_start
+from rlaunch.launch import agent_class, memory, notifier, plan, warm_start
 from rlaunch.launch.agent_packages import require_agent_packages
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import exclusively
@@ -98,6 +99,7 @@ def launch_record(
 def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
     """All that the manifest repeats from the profile is set here, so that a change to any key takes effect."""
     assert profile.seed is not None
+    check_tracker(profile.notify)
     planner = plan.Planner(profile, run, manifest, caller, notices)
     processes = planner.plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
@@ -116,6 +118,8 @@ def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str
         ],
         tensorboard=f"http://{host}:{manifest.ports['tb']}" if "tb" in manifest.ports else None,
     )
+    if profile.notify.on_stall and manifest.stall_timeout is None:
+        notices.append("notify.on_stall will never run: a stall is seen only in a profile with `metrics`.")
     return Planned(run, manifest, profile, processes, notices)
 
 
@@ -139,6 +143,7 @@ def store(planned: Planned) -> None:
 
 def _execute(planned: Planned, caller: dict[str, str], ports: Ports) -> None:
     run, manifest, tokens = planned.run, planned.manifest, [token.fileno() for token in ports.tokens]
+    notifier.watch(run)
     try:
         executor_for(manifest.mode).start(run, manifest, planned.profile, caller, tokens)
     except RunError as error:
@@ -157,6 +162,7 @@ def hand_over(planned: Planned, caller: dict[str, str], ports: Ports, hold: bool
         run.queued_mark.touch()
     store(planned)
     run.outcome.remove()
+    notifier.subscribe(run, planned.manifest, planned.profile.notify, overlay(caller, planned.profile.environ, {}))
     if not hold:
         _execute(planned, caller, ports)
 
@@ -242,6 +248,7 @@ def release(run: RunDir, gpus: str | None = None) -> Planned:
             run.forget_secrets()
             run.end("failed", f"it could not start: {error}")
             undo_failed_resume(run)
+            notifier.note_end(run)
             raise
     return planned
 

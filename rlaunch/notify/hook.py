@@ -8,10 +8,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch.notifier import open_log, unmarked_environ
 from rlaunch.launch.supervision import process_tree
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
@@ -20,7 +22,8 @@ KILL_GRACE_SECONDS = 2.0
 
 
 def say(message: str) -> None:
-    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", flush=True)
+    with suppress(OSError):  # a full disk
+        print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", flush=True)
 
 
 def _as_input(text: str) -> IO[bytes]:
@@ -50,16 +53,12 @@ def start_hook(
     own = {name: value for name, value in environ.items() if name not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK)}
     own |= {name: str(value).replace("\0", "") for name, value in facts.items() if value}
     request = {"key": key, "command": command, "status": status, "environ": own, "cwd": cwd, "timeout": timeout}
-    try:
-        output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    except OSError:
-        output = os.open(os.devnull, os.O_WRONLY)
+    output = open_log(log)
     try:
         with _as_input(json.dumps(request)) as file:
             return subprocess.Popen(
                 module_argv(sys.executable, __name__),
-                env={name: value for name, value in os.environ.items() if name != RUN_MARK} | {KEEPER_MARK: ""},
-                cwd="/", stdin=file, stdout=output, stderr=output, start_new_session=True,
+                env=unmarked_environ(), cwd="/", stdin=file, stdout=output, stderr=output, start_new_session=True,
             )  # fmt: skip
     except OSError as error:
         print(f"{key} could not start: {error}", file=sys.stderr)

@@ -13,6 +13,7 @@ from rlaunch.cli import output
 from rlaunch.cli.views import status as status_view
 from rlaunch.cli.views.following import Follower
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.shutdown import stop_run
 from rlaunch.launch.start import Planned
@@ -96,6 +97,8 @@ def accompany(planned: Planned, as_json: bool) -> None:
             stop_run(run, "its start was interrupted")
             finish(read_status(run), as_json)
             raise typer.Exit(128 + signals[0])
+    if status.has_ended:
+        notifier.note_end(run, linger=in_foreground)
     if status.state == "failed":
         restore_outcome(run)
     for process in status.processes:

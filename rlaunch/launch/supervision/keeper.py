@@ -10,6 +10,7 @@ from typing import Protocol
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.supervision import process_tree, spare_keeper
 from rlaunch.launch.supervision.anchor import Anchor
@@ -26,6 +27,7 @@ from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.script_metrics.follower import ScriptFollower
 
 GLITCH_SECONDS = 5.0
+WATCH_SECONDS = 3.0
 
 
 class Pool(Protocol):
@@ -41,7 +43,7 @@ class Keeper:
         self.run, self.manifest, self._pool, self.record = run, run.manifest(), pool, record
         self._steps, self._failing, self.anchor = Stillness(), Stillness(), Anchor(run)
         self._in_foreground = executor_for(self.manifest.mode).in_foreground
-        self._next_write = 0.0
+        self._next_write = self._next_watch = 0.0
         self._script = None if self.manifest.built_in else ScriptFollower(run)
         self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
 
@@ -107,6 +109,9 @@ class Keeper:
             self._next_write = time.monotonic() + 1
             self.record.working, self.record.stalled = working, self._is_stalled(debugging)
             self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
+        if time.monotonic() >= self._next_watch:
+            self._next_watch = time.monotonic() + WATCH_SECONDS
+            notifier.watch(self.run)
         if self._script:
             self._script.update(records)
 

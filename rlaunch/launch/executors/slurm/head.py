@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
-from rlaunch.launch import start
+from rlaunch.launch import notifier, start
 from rlaunch.launch.executors.slurm import allocation
 from rlaunch.launch.executors.slurm.submit import step_argv, step_environ
 from rlaunch.launch.supervision import process_tree
@@ -127,6 +127,7 @@ def main(path: str, run_id: str) -> None:
     if run.outcome.path.exists():
         run.forget_secrets()
         run.job.write(replace(job, over=True))
+        notifier.note_end(run, linger=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,135 @@
+"""`--on-end` and `notify.on_stall`, on real runs."""
+
+import json
+import os
+import shutil
+import signal
+
+import psutil
+import pytest
+from harness import SLEEP, eventually, is_running, python
+from in_process import profile_with
+
+from rlaunch.config.notify import hide_hooks
+from rlaunch.launch import start
+from rlaunch.launch.notifier import notify_log
+from rlaunch.notify.hook import start_hook
+
+RECORD = 'cat > status.json; echo "$RLAUNCH_SUMMARY" >> told'
+
+
+def told(cli):
+    """Each call of the hook, once no more is owed."""
+    eventually(lambda: not os.listdir(cli.home / "notify"))
+    return (cli.folder / "told").read_text().splitlines()
+
+
+def watcher_of(cli):
+    def is_watcher(process):
+        words = process.info["cmdline"] or []
+        return "rlaunch.notify.watcher" in words and words[-1].startswith(str(cli.home))
+
+    return next((process for process in psutil.process_iter(["cmdline"]) if is_watcher(process)), None)
+
+
+def kill_all(cli, *others):
+    """Frozen first, so that none replaces another."""
+    records = cli.dir().records().values()
+    pids = [cli.dir().keeper.require().identity.pid, *others]
+    pids += [identity.pid for record in records for identity in (record.supervisor, record.program)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            os.kill(pid, number)
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_each_launch_is_told_of_once_with_its_status(cli):
+    hook = f"{RECORD} # https://chat.invalid/s3cret"
+    cli.up(cli.profile(job=["sh", "-c", "test -e go || sleep 600"]), "--on-end", hook)
+    cli.run("down")
+    cli.write("go", "")
+    cli.run("resume", "--mode", "child")
+    stopped, finished = told(cli)
+    assert stopped.startswith("run stopped: ") and finished == "run finished: job finished"
+    assert json.loads(cli.read("status.json")) == cli.json("status", "run")
+    assert notify_log(cli.dir()).read_text().count("on_end succeeded") == 2
+    public = [path for path in cli.home.rglob("*") if path.is_file() and path.stat().st_mode & 0o044]
+    assert public and not any(b"s3cret" in path.read_bytes() for path in public)
+
+
+def test_a_run_that_dies_with_its_keeper_is_told_of_by_a_watcher_that_was_replaced(cli):
+    cli.up(cli.profile(job=SLEEP), "--on-end", RECORD)
+    first = eventually(lambda: watcher_of(cli))
+    first.kill()
+    eventually(lambda: (second := watcher_of(cli)) and second != first)
+    kill_all(cli)
+    (line,) = told(cli)
+    assert line.startswith("run failed: its supervisors vanished")
+
+
+def test_after_a_power_cut_the_next_command_tells(cli):
+    cli.up(cli.profile(job=SLEEP), "--on-end", RECORD)
+    kill_all(cli, eventually(lambda: watcher_of(cli)).pid)
+    cli.run("status")
+    assert len(told(cli)) == 1 and json.loads(cli.read("status.json"))["state"] == "failed"
+
+
+def test_a_queued_run_that_is_cancelled_is_told_of(cli, monkeypatch):
+    monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
+    profile = profile_with(cli.profile(job=SLEEP), f"notify.on_end={RECORD}")
+    start.up(start.Request(profile, "run", mode="nohup", environ=cli.env, cwd=str(cli.folder)), hold=True)
+    assert watcher_of(cli) is None
+    cli.run("down", "run")
+    assert [line.partition(":")[0] for line in told(cli)] == ["run stopped"]
+
+
+def test_a_stall_is_told_of_once_for_each_step(cli):
+    script = "import os, time\nfor n in (1, 2):\n print('step', n, 'return 7')\n while not os.path.exists(str(n)): time.sleep(0.1)"  # noqa: E501
+    metrics = {"pattern": r"step (?P<step>\d+) return (?P<value>\d+)", "stall_timeout": 1}
+    cli.up(
+        cli.profile(
+            settings={"metrics": metrics, "tensorboard": False, "notify": {"on_stall": RECORD}}, job=python(script)
+        )
+    )
+    for step in (1, 2):
+        eventually(lambda step=step: f"run stalled (step {step}, mean return 7)" in cli.read("told"))
+        cli.write(str(step), "")
+    lines = told(cli)
+    assert len(lines) == len(set(lines))
+
+
+def test_the_hooks_of_a_run_from_elsewhere_need_trust(cli, tmp_path):
+    built_in = ["cartpole-a3c", "-w", 1, "--set", "tensorboard=false", "--steps", 200, "-m", "child"]
+    cli.run("up", *built_in, "--name", "run", "--on-end", RECORD)
+    assert len(told(cli)) == 1
+    for copy in ("a", "b"):
+        shutil.copytree(cli.dir().path, tmp_path / copy)
+    elsewhere = {"RLAUNCH_HOME": str(tmp_path / "other")}
+    broken = ["--set", "env.id=Missing-v0", "--steps", 400]  # it ends at once, which is an end all the same
+    done = cli.run("resume", tmp_path / "a", *broken, env=elsewhere, code=None)
+    assert "hooks and tracker are left out" in done.stderr and not (tmp_path / "other/notify").exists()
+    done = cli.run("resume", tmp_path / "b", *broken, "--trust", env=elsewhere, code=None)
+    assert f"on_end: {RECORD}" in done.stderr
+    eventually(lambda: cli.read("told").count("\n") == 2)
+
+
+@pytest.mark.parametrize(
+    ("command", "verdict"),
+    [
+        ("echo no route >&2; exit 3", "no route\n"),
+        ("no-such-mailer", "on_end failed with exit status 127."),
+        ("trap '' TERM; setsid sleep 600 & echo $! > pid; wait", "on_end was killed after 1 s"),
+    ],
+)
+def test_a_hook_that_fails_or_hangs_is_logged_and_leaves_nothing(tmp_path, command, verdict):
+    status, timeout = {"name": "a", "padding": "x" * 200_000}, 1 if "sleep" in command else 60
+    place = {"environ": os.environ, "cwd": str(tmp_path), "log": tmp_path / "log"}
+    assert start_hook("on_end", command, status, "", timeout=timeout, **place).wait() == 0
+    assert verdict in (tmp_path / "log").read_text()
+    assert not any(is_running(int(path.read_text())) for path in tmp_path.glob("pid"))
+
+
+def test_a_recorded_command_line_shows_no_hook():
+    words = ["up", "--on-end", "a", "--on-end=b", "--set", "notify.on_stall=c", "--set=Notify={on_end: d}", "x=1"]
+    hidden = ["up", "--on-end", "?", "--on-end=?", "--set", "notify.on_stall=?", "--set=Notify=?", "x=1"]
+    assert hide_hooks(words, "?") == hidden
