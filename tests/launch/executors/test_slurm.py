@@ -200,6 +200,22 @@ def test_an_existing_allocation_is_used_and_a_sweep_queues_its_runs(cluster, log
     assert len({login.json("status", run["name"])["job"] for run in swept}) == 2
 
 
+def test_a_search_makes_a_job_of_each_trial_and_prunes_there(cluster, login):
+    trial = """
+        trap 'touch saved; exit' TERM
+        echo step=10 return=-${0##*-}
+        while [ $0 = s-3 ]; do sleep 0.1; done
+        echo step=80 return=-${0##*-}
+    """
+    flags = ["--search", "vars.x=uniform(0,1)", "--trials", 3, "--prune", "--parallel", 1, "--name", "s"]
+    flags += ["--mode", "slurm", "--set", r"metrics.pattern=step=(?P<step>\d+) return=(?P<value>\S+)"]
+    search = login.json("sweep", *flags, "--", "sh", "-c", trial, "{run_name}", "{vars.x}")["search"]
+    assert [trial["state"] for trial in search["trials"]] == ["finished", "finished", "pruned"]
+    assert search["best"]["run"] == "s-1" and (login.folder / "saved").exists()
+    assert len({login.dir(f"s-{number}").job.require().id for number in (1, 2, 3)}) == 3
+    cluster.until_idle()
+
+
 @pytest.fixture
 def two_networks():
     if reason := why_no_namespaces("ip", "nsenter"):
