@@ -49,7 +49,8 @@ class Curiosity(nn.Module):
         self.settings = settings = agent.curiosity
         self._distribution, self._clips_rewards = make_distribution(spaces), agent.clip_rewards
         convolutions = settings.convolutions or agent.convolutions or AgentSettings().convolutions
-        dense = () if spaces.is_image else (settings.hidden,)
+        is_picture = spaces.is_image and not spaces.parts
+        dense = () if is_picture else (settings.hidden,)
         self.encoder = Encoder(spaces, replace(agent, convolutions=convolutions, impala=(), dense=dense))
         size, self.bottleneck = self.encoder.size, nn.Sequential()
         if settings.variant == "action" and settings.features:
@@ -59,7 +60,7 @@ class Curiosity(nn.Module):
         self.forward_model = _two_layers(size + spaces.actions, settings.hidden, size)
         if settings.variant == "action":
             self.inverse_model = _two_layers(2 * size, settings.hidden, spaces.actions)
-        elif settings.variant == "stateAenc" and spaces.is_image:
+        elif settings.variant == "stateAenc" and is_picture:
             self.forward_model.append(Decoder(self.encoder.shapes, convolutions))
         else:
             self.forward_model[-1] = orthogonal(nn.Linear(settings.hidden, math.prod(spaces.shape)), 0.1)

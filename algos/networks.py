@@ -1,6 +1,7 @@
 """Layers that agents share."""
 
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import pairwise
 from typing import TypeVar
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos.normalisation import Normaliser as Normaliser
+from rlaunch.algos.normalisation import split_parts
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.algos.settings import Convolution as Layout
 from rlaunch.common.errors import UserError
@@ -17,6 +19,9 @@ from rlaunch.envs.base import Spaces
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 MAX_PATCHED_VALUES = 2**17
+MAX_GRID_SIDE = 16
+SYMBOL_FEATURES = 16
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "elu": nn.ELU, "tanh": nn.Tanh}
 
 
 def orthogonal(layer: Layer, gain: float = 2**0.5) -> Layer:
@@ -74,6 +79,94 @@ class ImpalaStage(nn.Module):
         return features.permute(0, 2, 3, 1)
 
 
+class ImageLayers(nn.Sequential):
+    """Convolutions and then any IMPALA stages, for `[N, *shape]`."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        layouts: Sequence[Layout],
+        impala: Sequence[int],
+        activation: type[nn.Module],
+        too_small: str = "agent.convolutions shrink the image to nothing. Raise env.size.",
+    ) -> None:
+        super().__init__()
+        self.shapes = [shape]  # before and after each of `layouts`
+        self.widest = math.prod(shape)
+        height, width, channels = shape
+        for layer in layouts:
+            self.append(orthogonal(Convolution(channels, layer))).append(activation())
+            channels = layer.channels
+            height, width = ((side + 2 * layer.padding - layer.reach) // layer.hop + 1 for side in (height, width))
+            if min(height, width) < 1:
+                raise UserError(too_small)
+            self.shapes.append((height, width, channels))
+            self.widest = max(self.widest, height * width * channels * layer.pool**2)
+        for stage_channels in impala:
+            self.append(ImpalaStage(channels, stage_channels))
+            self.widest = max(self.widest, height * width * stage_channels)
+            height, width, channels = (height + 1) // 2, (width + 1) // 2, stage_channels
+        if impala:
+            self.append(activation())
+        self.size = height * width * channels
+
+
+class SymbolEmbedding(nn.Module):
+    """`[..., channels]` of symbols to `[..., size]`. Each channel has its own table, and the vectors are added."""
+
+    _firsts: Tensor
+
+    def __init__(self, channels: int, symbols: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(channels * symbols, size) / channels**0.5)
+        self.register_buffer("_firsts", torch.arange(channels) * symbols, persistent=False)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        return functional.embedding(cells.long() + self._firsts, self.weight).sum(-2)
+
+
+def _grid_layouts(side: int, first: Sequence[Layout]) -> list[Layout]:
+    """After the `first` layers, a large grid is halved by further ones, which see every cell."""
+    layouts, side = list(first), side // math.prod(layer.hop for layer in first)
+    while first and side > MAX_GRID_SIDE:
+        layouts.append(Layout(first[-1].channels, 3, 2, 1))
+        side = (side + 1) // 2
+    return layouts
+
+
+class PartLayers(nn.ModuleList):
+    """Layers for each of `spaces.parts`, whose features come out side by side. Vectors pass through unchanged."""
+
+    def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
+        super().__init__()
+        self._spaces, activation = spaces, ACTIVATIONS[settings.activation]
+        frames = math.prod(spaces.shape) // sum(part.size for part in spaces.parts)
+        self.size = self.widest = 0
+        for part in spaces.parts:
+            if part.kind == "vector":
+                self.append(nn.Sequential())
+                self.size += frames * part.size
+                continue
+            *sides, channels = *part.shape[:2], frames * part.shape[2]
+            own = nn.Sequential()
+            if part.symbols > 2:
+                own.append(SymbolEmbedding(channels, part.symbols, SYMBOL_FEATURES))
+                self.widest = max(self.widest, math.prod(sides) * channels * SYMBOL_FEATURES)
+                channels = SYMBOL_FEATURES
+            if part.kind == "image":
+                layers = ImageLayers((*sides, channels), settings.convolutions, settings.impala, activation)
+            else:
+                layouts = _grid_layouts(max(sides), settings.grid_convolutions)
+                too_small = "agent.grid_convolutions shrink the grid to nothing. Give them padding."
+                layers = ImageLayers((*sides, channels), layouts, (), activation, too_small)
+            self.append(own.append(layers))
+            self.size, self.widest = self.size + layers.size, max(self.widest, layers.widest)
+
+    def forward(self, normalised: Tensor) -> Tensor:
+        pieces = (piece.movedim(1, -2).flatten(-2) for piece in split_parts(normalised, self._spaces))
+        return torch.cat([layers(piece).flatten(1) for layers, piece in zip(self, pieces, strict=True)], 1)
+
+
 class Encoder(nn.Module):
     """Observations `[T, B, ...]` to features `[T, B, size]`."""
 
@@ -81,29 +174,18 @@ class Encoder(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
-        activation = {"relu": nn.ReLU, "elu": nn.ELU, "tanh": nn.Tanh}[settings.activation]
+        activation = ACTIVATIONS[settings.activation]
         self.normaliser = Normaliser(spaces, running=settings.normalise == "running")
-        self.convolutions = nn.Sequential()
+        self.convolutions: nn.Module = nn.Sequential()
         self.size = spaces.shape[-1]
-        self.shapes = [spaces.shape]  # before and after each of `settings.convolutions`
+        self.shapes = [spaces.shape]  # before and after each of `settings.convolutions`, for a lone image
         self.widest = math.prod(spaces.shape)  # the most values that a layer has for one observation
-        if spaces.is_image:
-            height, width, channels = spaces.shape
-            for layer in settings.convolutions:
-                self.convolutions.append(orthogonal(Convolution(channels, layer))).append(activation())
-                channels = layer.channels
-                height, width = ((side + 2 * layer.padding - layer.reach) // layer.hop + 1 for side in (height, width))
-                if min(height, width) < 1:
-                    raise UserError("agent.convolutions shrink the image to nothing. Raise env.size.")
-                self.shapes.append((height, width, channels))
-                self.widest = max(self.widest, height * width * channels * layer.pool**2)
-            for stage_channels in settings.impala:
-                self.convolutions.append(ImpalaStage(channels, stage_channels))
-                self.widest = max(self.widest, height * width * stage_channels)
-                height, width, channels = (height + 1) // 2, (width + 1) // 2, stage_channels
-            if settings.impala:
-                self.convolutions.append(activation())
-            self.size = height * width * channels
+        if spaces.parts:
+            self.convolutions = parts = PartLayers(spaces, settings)
+            self.size, self.widest = parts.size, max(self.widest, parts.widest)
+        elif spaces.is_image:
+            self.convolutions = layers = ImageLayers(spaces.shape, settings.convolutions, settings.impala, activation)
+            self.size, self.widest, self.shapes = layers.size, layers.widest, layers.shapes
         self.dense = nn.Sequential()
         for units in settings.dense:
             self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation())

@@ -5,11 +5,14 @@ its own rollouts, and the process that owns the weights adds them. The scales th
 agent, so they travel and are saved with its weights, and nothing changes them in evaluation.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from rlaunch.algos.rollout import Rollout
-from rlaunch.envs.base import Spaces
+from rlaunch.envs.base import Part, Spaces
 
 MAX_NORMALISED = 10
 MIN_DEVIATION = 1e-6
@@ -32,51 +35,81 @@ def _inverse(deviation: Tensor) -> Tensor:
     return torch.where(deviation > MIN_DEVIATION, 1 / deviation, 1.0)
 
 
+def split_parts(observations: Tensor, spaces: Spaces) -> list[Tensor]:
+    """A view `[..., frames, *part.shape]` of each of `spaces.parts`."""
+    if spaces.is_image:
+        return [observations.unflatten(-1, (-1, spaces.parts[0].shape[-1])).movedim(-2, -4)]
+    sizes = [part.size for part in spaces.parts]
+    pieces = observations.unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
+    return [piece.unflatten(-1, part.shape) for piece, part in zip(pieces, spaces.parts, strict=True)]
+
+
+def _first_statistics(samples: Tensor, part: Part) -> tuple[Tensor, Tensor]:
+    """The mean and the scale for samples `[N, ...]`."""
+    if part.kind == "vector":
+        return samples.mean(0), _inverse(samples.std(0))
+    if part.kind == "image":  # scaled as a whole, and within a limit: in Pong nearly every pixel is constant
+        return samples.mean(0), torch.tensor(1 / max(16, float(samples.var(0).mean().sqrt())))
+    if part.symbols:
+        return torch.tensor(0.0), torch.tensor(1.0)
+    cells = samples.flatten(0, -2)  # a plane is scaled as a whole, so that a value means the same in every cell
+    return cells.mean(0), _inverse(cells.std(0))
+
+
 class Normaliser(nn.Module):
     """Centres and scales observations by statistics that are measured before training.
 
-    With `running`, a vector's statistics go on to cover all the observations of training. An image's do not.
+    Images lose their static background, vectors get about unit variance in each feature, and symbols stay as they are.
+    With `running`, the statistics of vectors go on to cover all the observations of training.
     """
 
     scale: Tensor
     shift: Tensor
     moments: Tensor
+    _in_vector: Tensor
 
     def __init__(self, spaces: Spaces, running: bool = False) -> None:
         super().__init__()
-        self._is_image, self.running = spaces.is_image, running and not spaces.is_image
-        self.register_buffer("scale", torch.full(spaces.shape, 1 / 255 if spaces.is_image else 1.0))
+        self._spaces = spaces
+        self.register_buffer("scale", torch.ones(spaces.shape))
         self.register_buffer("shift", torch.zeros(spaces.shape))
+        self.register_buffer("_in_vector", torch.zeros(spaces.shape, dtype=torch.bool), persistent=False)
+        for part, scale, in_vector in self._by_part(self.scale, self._in_vector):
+            scale.fill_(1 / 255 if part.kind == "image" else 1)
+            in_vector.fill_(part.kind == "vector")
+        self.running = running and bool(self._in_vector.any())
         if self.running:
             self.register_buffer("moments", torch.zeros(3, *spaces.shape, dtype=torch.float64))
 
-    def set_statistics(self, mean: Tensor, scale: Tensor) -> None:
-        self.scale.copy_(scale)
-        self.shift.copy_(-mean * self.scale)
+    def _by_part(self, *tensors: Tensor) -> Iterable[tuple[Any, ...]]:
+        """Each part, with its view of each tensor."""
+        spaces = self._spaces
+        if not spaces.parts:
+            return [(Part("", "image" if spaces.is_image else "vector", spaces.shape), *tensors)]
+        return zip(spaces.parts, *(split_parts(tensor, spaces) for tensor in tensors), strict=True)
 
     def calibrate(self, samples: Tensor) -> None:
-        """Images lose their static background; vectors get about unit variance in each feature.
-
-        An image is scaled as a whole, and within a limit: in Pong nearly every pixel is constant.
-        """
-        samples = samples.float()
-        if self._is_image:
-            self.set_statistics(samples.mean(0), torch.tensor(1 / max(16, float(samples.var(0).mean().sqrt()))))
-        elif self.running:
+        for part, own, scale, shift in self._by_part(samples.float(), self.scale, self.shift):
+            mean, new_scale = _first_statistics(own, part)
+            scale.copy_(new_scale)
+            shift.copy_(-mean * scale)
+        if self.running:
             self.add(moments(samples))
-        else:
-            self.set_statistics(samples.mean(0), _inverse(samples.std(0)))
 
     def add(self, sums: Tensor) -> None:
         if sums.isfinite().all():
             self.moments += sums.to(self.moments)
             mean, deviation = _mean_and_deviation(self.moments)
-            self.set_statistics(mean, _inverse(deviation))
+            self.scale.copy_(_inverse(deviation).where(self._in_vector, self.scale))
+            self.shift.copy_((-mean * self.scale).where(self._in_vector, self.shift))
 
     def forward(self, observations: Tensor) -> Tensor:
         normalised = torch.addcmul(self.shift, observations.float(), self.scale)
+        if not self.running:
+            return normalised
         # A feature that has hardly varied yet, such as a contact force, would otherwise swamp the rest.
-        return normalised.clamp(-MAX_NORMALISED, MAX_NORMALISED) if self.running else normalised
+        clipped = normalised.clamp(-MAX_NORMALISED, MAX_NORMALISED)
+        return clipped.where(self._in_vector, normalised) if self._spaces.parts else clipped
 
 
 class RewardNormaliser(nn.Module):
@@ -105,14 +138,14 @@ class DiscountedReturns:
 
     def __init__(self, gamma: float) -> None:
         self._gamma = gamma
-        self._latest: Tensor | float = 0.0
+        self._latest = torch.zeros(())
 
     def moments(self, rollout: Rollout) -> Tensor:
-        returns, latest = torch.empty_like(rollout.rewards), self._latest
-        for t, rewards in enumerate(rollout.rewards):
-            returns[t] = latest = self._gamma * latest * ~rollout.starts[t] + rewards
+        returns = [self._latest]
+        for rewards, continues in zip(rollout.rewards, ~rollout.starts[:-1], strict=True):
+            returns.append(self._gamma * returns[-1] * continues + rewards)
         self._latest = returns[-1].nan_to_num(0, 0, 0)
-        return moments(returns.flatten())
+        return moments(torch.cat(returns[1:]))
 
 
 class RunningStatistics:

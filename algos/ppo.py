@@ -14,11 +14,12 @@ from rlaunch.algos.agent import Rollout, State, SynchronousAgent, Total
 from rlaunch.algos.curiosity import curiosity_of
 from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, orthogonal
-from rlaunch.algos.normalisation import MAX_NORMALISED, DiscountedReturns
+from rlaunch.algos.normalisation import DiscountedReturns
 from rlaunch.algos.normalisation import moments as feature_moments
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
 
+MAX_SCALED_REWARD = 10
 CLEAN_SHARE = 0.1
 CURIOSITY_COLUMNS = 4
 
@@ -100,7 +101,7 @@ class PPO(SynchronousAgent):
         if (sums := total(self._returns.moments(rollout))).isfinite().all():
             self.return_moments += sums
         deviation = mean_and_deviation(self.return_moments)[1] if self.return_moments[0] else 1
-        return (rollout.rewards / (deviation + 1e-8)).clamp(-MAX_NORMALISED, MAX_NORMALISED)
+        return (rollout.rewards / (deviation + 1e-8)).clamp(-MAX_SCALED_REWARD, MAX_SCALED_REWARD)
 
     @torch.no_grad()
     def prepare(self, rollout: Rollout, total: Total) -> tuple[Batch, dict[str, Tensor]]:

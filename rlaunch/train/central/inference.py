@@ -42,7 +42,7 @@ class Played(NamedTuple):
 class Inference:
     def __init__(self, agent: Agent, batch: int, max_wait: float, seed: int) -> None:
         self._agent, self._batch, self._max_wait = agent, batch, max_wait
-        self._policy = Policy(agent, batch, seed)
+        self._policy = Policy(agent, seed)
         self.streams: dict[int, Stream] = {}
         self._waiting: dict[int, float] = {}
         self._active: list[int] = []

@@ -26,6 +26,7 @@ from rlaunch.train.central.tracing import Tracer
 from rlaunch.train.devices import choose_device
 from rlaunch.train.flat import FlatWeights
 from rlaunch.train.leader import Leader, run_as_leader
+from rlaunch.train.overwrite import WeightCopy
 from rlaunch.train.reporting.heartbeat import Heart
 from rlaunch.train.transport.messages import Observed
 from rlaunch.train.transport.sockets import ServerEnd, server_address
@@ -59,7 +60,8 @@ class Learner:
             if isinstance(module, Encoder):
                 module.mixed_precision = uses_bfloat16(profile, self._device)
         served = make_agent(agent.spaces, profile.agent).to(self._device)
-        self._served = FlatWeights(served).values.copy_(leader.updater.weights.values)
+        self._served = WeightCopy(run, served, FlatWeights(served).values)
+        self._served.overwrite(leader.updater.weights.values)
         seed = derive_seeds(1, profile.seed, leader.tally.step)[0]
         self._inference = Inference(served, batch, profile.learner.max_wait, seed)
         self._batches: BatchSource = Queue(profile.learner.batch)
@@ -93,7 +95,7 @@ class Learner:
         if self._update and self._update.done():
             os.read(self._done, 1)
             (norm, scalars), self._update = self._update.result(), None
-            self._served.copy_(leader.updater.weights.values)
+            self._served.overwrite(leader.updater.weights.values)
             self._batches.note_loss(scalars)
             logged = {name: value.item() for name, value in scalars.items()}
             leader.logger.count(0, [], logged | leader.note_update(norm, "a batch"))

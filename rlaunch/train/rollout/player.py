@@ -1,16 +1,17 @@
 """An agent choosing actions, and playing a batch of environments."""
 
-import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlaunch.algos.agent import Agent, State
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Env, Step
+from rlaunch.train.rollout.traced import TracedStep
 
 
 def learning_rewards(rewards: Array, settings: AgentSettings) -> Array:
@@ -28,16 +29,6 @@ def _unfit_outputs(agent: Agent, columns: int) -> UserError:
     )
 
 
-class _Acting(nn.Module):
-    def __init__(self, agent: Agent) -> None:
-        super().__init__()
-        self.agent = agent
-
-    def forward(self, observations: Tensor, starts: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        outputs, after = self.agent.act(observations, starts, state)
-        return outputs, *after
-
-
 class Choice(NamedTuple):
     actions: Array
     outputs: Array
@@ -45,17 +36,14 @@ class Choice(NamedTuple):
 
 
 class Policy:
-    def __init__(self, agent: Agent, batch: int, seed: int, greedy: bool = False) -> None:
+    def __init__(self, agent: Agent, seed: int, greedy: bool = False) -> None:
         self.agent, self.device = agent, next(agent.parameters()).device
         self._random = None if greedy else np.random.default_rng(seed)
-        self._act: nn.Module = _Acting(agent)
-        self._traced = self._act
-        if agent.settings.trace:
-            observations = np.zeros((batch, *agent.spaces.shape), np.uint8 if agent.spaces.is_image else np.float32)
-            inputs = (self._tensor(observations), self._tensor(np.ones(batch, bool)), *agent.initial_state(batch))
-            # A trace shares the agent's weights. It takes 50 ms, and saves a fifth of each acting step.
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                self._traced = torch.jit.trace(self._act, inputs, check_trace=False)
+        self._traced = TracedStep(self._act, agent) if agent.settings.trace else self._act
+
+    def _act(self, observations: Tensor, starts: Tensor, *state: Tensor) -> Sequence[Tensor]:
+        outputs, after = self.agent.act(observations, starts, state)
+        return outputs, *after
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -85,7 +73,7 @@ class Policy:
 class Player:
     def __init__(self, agent: Agent, env: Env, seed: int, greedy: bool = False) -> None:
         self.agent, self.env = agent, env
-        self._policy = Policy(agent, len(env.games), seed, greedy)
+        self._policy = Policy(agent, seed, greedy)
         self.state = agent.initial_state(len(env.games))
         self.starts = np.ones(len(env.games), bool)
 
