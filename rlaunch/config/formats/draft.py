@@ -13,6 +13,8 @@ from rlaunch.config.formats import shell
 from rlaunch.config.placeholders import escape
 from rlaunch.config.schema import MAX_PROCESSES, PROFILE_VERSION
 
+THREADS_DIFFERENCE = "rlaunch sets OMP_NUM_THREADS and its like where they are unset. To choose, set `threads`."
+
 
 @dataclass
 class Entry:
@@ -74,14 +76,16 @@ class Draft:
     def profile(self) -> dict[str, Any]:
         if not self.entries:
             raise UserError(" ".join([f"{self.path} holds no command to run.", *self.differences[:3]]))
-        shared, processes = self._shared_environ(), {}
+        shared, processes, python = self._shared_environ(), {}, self.python or self._python_on_path()
         has_work = any(not entry.is_viewer and "ready" not in entry.settings for entry in self.entries.values())
         for name, entry in self.entries.items():
             if "\0" in "".join(entry.argv):
                 raise UserError(f"{self.path}: the command of '{name}' holds a NUL character. Remove it.")
             self._check_syntax(name, entry.argv)
+            # rlaunch takes both names for one interpreter, and on this machine they are two.
+            is_other = (python, entry.argv[0]) == ("python", "python3") and _found("python") != _found("python3")
             settings = {
-                "command": _escaped(entry.argv),
+                "command": _escaped(["env"] * is_other + entry.argv),
                 "cwd": entry.cwd and escape(entry.cwd),
                 "environ": {key: _escaped(value) for key, value in entry.environ.items() if key not in shared},
                 **entry.settings,
@@ -95,11 +99,15 @@ class Draft:
         profile = {
             "version": PROFILE_VERSION,
             "description": f"Imported from {self.path.name}",
-            "python": self.python or self._python_on_path(),
+            "python": python,
             "environ": {key: _escaped(value) for key, value in shared.items()},
             "processes": processes,
         }
         return {key: value for key, value in profile.items() if value}
+
+
+def _found(program: str) -> str:
+    return os.path.realpath(shutil.which(program) or program)
 
 
 def _text(argv: list[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rlaunch.common.errors import UserError
 from rlaunch.config import document
 from rlaunch.config.formats import shell
-from rlaunch.config.formats.draft import Draft, Entry
+from rlaunch.config.formats.draft import THREADS_DIFFERENCE, Draft, Entry
 
 FIRST_PORT, PORT_SPACING = "5000", 100
 
@@ -59,7 +59,7 @@ def _commands(draft: Draft) -> dict[str, str]:
 
 
 def read(draft: Draft) -> None:
-    folder, commands = draft.path.absolute().parent, _commands(draft)
+    folder, commands = draft.path.parent.resolve(), _commands(draft)
     variables = _dot_env(draft.path.with_name(".env"), draft)
     port = variables.get("PORT", os.environ.get("PORT", FIRST_PORT)).strip()
     if not re.fullmatch(r"[0-9]{1,5}", port):
@@ -80,4 +80,5 @@ def read(draft: Draft) -> None:
             "honcho ends all processes when any one exits. rlaunch does so when one fails, and otherwise waits for "
             "them all. To end the run with one of them, give it `main: true`."
         )
-    draft.tell("rlaunch also sets OMP_NUM_THREADS and its like where they are unset: see `threads`.")
+    if commands:
+        draft.tell(THREADS_DIFFERENCE)

@@ -24,6 +24,7 @@ _VIEWING = re.compile(
     r"(tail|journalctl)\b.* -(\w*[fF]|-follow)\b|nvidia-smi\b.* (-l|--loop|[dp]mon)|gpustat\b.* -(i|-watch)"
     r"|python3? -m tensorboard\.main\b"
 )
+_PRINTS_OR_SLEEPS = re.compile(r"(echo|sleep|ls|pwd|date)( [^>]*)?")
 _PROMPT = re.compile(
     r"(\S*/)?((ba|z|fi|da)?sh|i?python[\d.]*)( -+[a-z]+)*|ssh( -[bcDEeFIiJLlmOopRSWw] ?\S+| -\w+)* [^\s-]\S*"
     r"|(poetry|pipenv|pixi|hatch) shell|(singularity|apptainer) shell .*|nix-shell( \S+)?|nix develop( \S+)?"
@@ -96,7 +97,7 @@ def is_idle(lines: list[str]) -> bool:
 def is_viewer(lines: list[str]) -> bool:
     """Whether the lines do no work, but open a monitor, an editor or a prompt, which never ends by itself."""
     commands = [command for line in lines for command in commands_in(line)]
-    rest = [command for command in commands if not is_idle([command]) and _program(command) != "sleep"]
+    rest = [command for command in commands if not is_idle([command]) and not _PRINTS_OR_SLEEPS.fullmatch(command)]
     return bool(rest) and all(map(_only_shows, rest))
 
 

@@ -13,7 +13,7 @@ from yaml import MappingNode, Node, SequenceNode
 from rlaunch.common.errors import UserError
 from rlaunch.config import document
 from rlaunch.config.formats import shell
-from rlaunch.config.formats.draft import Draft, Entry
+from rlaunch.config.formats.draft import THREADS_DIFFERENCE, Draft, Entry
 from rlaunch.config.placeholders import variables_in
 
 _EVERY_LEVEL = {"start_directory", "environment", "shell_command_before", "suppress_history"}
@@ -163,6 +163,8 @@ class _Workspace:
         if re.fullmatch(r"(\S*/)?(z|fi|da|k|t?c)?sh( -\S+)*", program) and lines:
             self._tell(f"'{name}' runs in bash, and not in {program}.")
         elif program and not re.fullmatch(r"(\S*/)?bash( -\S+)*", program):
+            if lines:
+                self._tell(f"The lines of '{name}' are the standard input of {program}, and it ends after them.")
             return [shell.with_input(program, lines) if lines else program]
         for index, line in enumerate(lines[:-1]):
             if shell.opens_prompt(line):
@@ -197,7 +199,7 @@ class _Workspace:
         quoted = variables_in(" ".join(re.findall(r"'[^']*'|\\\$\{?\w+\}?|<<[\s\S]*", script)))
         for name in dict.fromkeys(variables_in(script)):
             if name in os.environ and (
-                name in changed or name in quoted or re.search(r"[;&|<>$`'\"\\]", os.environ[name])
+                name in changed or name in quoted or re.search(r"[\s;&|<>()#~$`'\"\\]", os.environ[name])
             ):
                 self._tell(f"tmuxp puts in ${name} of '{pane.name}' as it loads the file. Here the shell reads it.")
 
@@ -216,6 +218,10 @@ class _Workspace:
             return Entry(simple.argv, pane.cwd, pane.environ | simple.assignments, shell.is_viewer(pane.lines))
         if any("|" in shell.operators(line) for line in pane.lines) and not shell.can_report_pipes(pane.lines):
             self._tell(f"In '{pane.name}', a crash on the left of a pipe does not count as a failure.")
+        if shell.is_viewer(pane.lines[-1:]) and not shell.is_viewer(pane.lines):
+            self._tell(f"'{pane.name}' ends with `{pane.lines[-1]}`, so the run will not finish until you close that.")
+        if len(pane.lines) > 1 or shell.operators(pane.lines[0]):
+            self._tell("As in a pane, the lines after a failed command still run. The process then counts as failed.")
         return Entry(["bash", "-c", shell.bash_script(pane.lines)], pane.cwd, pane.environ, shell.is_viewer(pane.lines))
 
     def _before_script(self) -> list[str]:
@@ -238,6 +244,8 @@ class _Workspace:
             panes += self._panes(window, self._text(window, "window_name") or f"window-{number}")
         for pane in panes:
             self._tell_of_variables(pane)
+            if pane.cwd and not os.path.isdir(pane.cwd):
+                self._tell(f"There is no folder {pane.cwd}. tmux would start elsewhere, and rlaunch will refuse.")
             _absorb(pane)
         self._take_venv(panes)
         after = self._before_script()
@@ -247,10 +255,9 @@ class _Workspace:
             self._draft.add(pane.name, entry)
         if self._unknown:
             self._tell(f"These keys are left out: {', '.join(sorted(set(self._unknown)))}.")
-        self._tell(
-            "No ~/.bashrc is read, so your aliases and functions are unknown, and nothing of a pane outlives its last "
-            "line. rlaunch also sets OMP_NUM_THREADS and its like where they are unset: see `threads`."
-        )
+        if panes:
+            self._tell("No ~/.bashrc is read, so your aliases and functions are unknown.")
+            self._tell(THREADS_DIFFERENCE)
 
 
 def read(root: Node | None, draft: Draft) -> None:

@@ -81,6 +81,31 @@ def test_a_crash_in_any_line_shows_and_later_lines_still_run(lines, status):
     assert (done.returncode, done.stderr) == (status, "") and "after" in done.stdout
 
 
+def test_python_and_python3_stay_apart_where_they_differ(imported, tmp_path, monkeypatch):
+    for name in ("python", "python3"):
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    profile = imported("a: python a.py\nb: python3 b.py", "Procfile")[0]
+    assert [p["command"] for p in profile["processes"].values()] == [["python", "a.py"], ["env", "python3", "b.py"]]
+
+
+@pytest.mark.parametrize(
+    ("pane", "difference"),
+    [
+        ("train --name $TWO_WORDS", "tmuxp puts in $TWO_WORDS"),
+        ({"start_directory": "/no/such", "shell_command": "train"}, "There is no folder /no/such"),
+        (["train", "htop"], "will not finish until you close that"),
+        (["echo hello", "tail -f log"], "so it is optional"),
+        (["ssh lab2", "train"], "the lines after `ssh lab2` are its standard input"),
+        ({"shell": "python3", "shell_command": "print(1)"}, "standard input of python3"),
+        ("train 'unclosed", "bash cannot read the command"),
+    ],
+)
+def test_a_difference_is_said(imported, monkeypatch, pane, difference):
+    monkeypatch.setenv("TWO_WORDS", "a b")
+    assert difference in imported(workspace(pane, "other"))[1]
+
+
 def test_a_command_that_is_only_typed_is_left_out(imported):
     profile, said = imported(workspace("train", {"shell_command": [{"cmd": "rm -r results", "enter": False}]}))
     assert list(profile["processes"]) == ["w-0"] and "`rm -r results` in 'w-1' is left out" in said
