@@ -38,13 +38,19 @@ def _registered(name: str, env_id: str) -> str:
     return spelt
 
 
+def named_factory(env_id: str) -> Any:
+    """The class or function of `module:name`, or None where the name is an id that the module registers."""
+    module_name, _, name = env_id.rpartition(":")
+    module = importlib.import_module(module_name)
+    return None if name in gymnasium.registry else getattr(module, name, None)
+
+
 def _factory(env_id: str) -> Any:
     """What makes `Id`, `module:Id` for an id that the module registers, or `module:factory`."""
     module_name, _, name = env_id.rpartition(":")
     if module_name:
-        module = importlib.import_module(module_name)
-        if name not in gymnasium.registry and hasattr(module, name):
-            return getattr(module, name)
+        if (factory := named_factory(env_id)) is not None:
+            return factory
         if old_gym.registers(name) and (module_name == "gym" or name not in gymnasium.registry):
             return partial(old_gym.make, name)
     return partial(gymnasium.make, _registered(name, env_id), disable_env_checker=True)

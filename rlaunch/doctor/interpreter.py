@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import public_settings
-from rlaunch.doctor.check import Check, fail, ok
+from rlaunch.doctor.check import Check, fail, ok, warn
 from rlaunch.envs.families import family_to_plan_for
+from rlaunch.envs.family import Survey
 from rlaunch.launch.agent_packages import AGENT_PACKAGES
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.records import Process
@@ -130,7 +133,13 @@ def environment_check(python: str, process: Process, profile: Profile) -> Check:
     argv = module_argv(python, "rlaunch.train.smoke_test", json.dumps(public_settings(profile)))
     succeeded, printed, complaint = _run_like(process, argv)
     if succeeded:
-        return ok("environment", printed.strip().splitlines()[-1])
+        *_, encoded, step = printed.strip().splitlines()
+        found = msgspec.json.decode(encoded, type=Survey)
+        if not found.warnings:
+            return ok("environment", f"{step}. {found.summary}")
+        flags = re.findall(r"`(--set [^`]+)`", " ".join(found.warnings))
+        fix = f"rlaunch up PROFILE {' '.join(flags) or '--set env.wrappers=[MODULE:NAME]'}"
+        return warn("environment", " ".join(found.lines()), fix)
     missing = re.search(r"No module named '(\w+)", complaint)
     fix = "rlaunch doctor PROFILE -e ID  # with a correct id, and settings that fit it"
     if "needs the extra" in complaint:

@@ -11,11 +11,10 @@ import torch
 from rlaunch.common.errors import UserError
 from rlaunch.common.intervals import half_width
 from rlaunch.envs.base import Episode
-from rlaunch.envs.families import normalised_score, procgen_game
+from rlaunch.envs.families import find_family, normalised_score
 from rlaunch.envs.make import derive_seeds
 from rlaunch.machine.cores import usable_core_count
-from rlaunch.play.trained import PlayOptions, Trained
-from rlaunch.runs.rundir import RunDir
+from rlaunch.play.trained import PlayOptions, Trained, prepare_player
 from rlaunch.train.rollout.player import Player
 
 MAX_BATCH = 10
@@ -56,7 +55,7 @@ def score(trained: Trained, count: int, seed: int, levels: tuple[int, int] | Non
 def _score_intervals(trained: Trained, options: PlayOptions, count: int) -> dict[str, Any]:
     """The training levels and each interval, in a thread each: the emulator and torch let go of the GIL."""
     env = trained.env_settings
-    if procgen_game(env.id) is None:
+    if not find_family(env)[0].has_levels:
         raise UserError(f"--start-levels is for Procgen, and this is {env.id}. Leave it out.")
     size = options.num_levels or env.procgen.num_levels or DEFAULT_INTERVAL
     intervals = [(start, size) for start in options.start_levels]
@@ -69,9 +68,9 @@ def _score_intervals(trained: Trained, options: PlayOptions, count: int) -> dict
 
 
 def main(path: str, encoded_options: str) -> None:
-    options = msgspec.json.decode(encoded_options, type=PlayOptions)
+    run, options = prepare_player(path, encoded_options)
     assert options.episodes and options.output
-    trained = Trained(RunDir(Path(path)), options)
+    trained = Trained(run, options)
     if options.start_levels:
         result = _score_intervals(trained, options, options.episodes)
     else:

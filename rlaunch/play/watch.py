@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 from PIL import Image
@@ -17,9 +16,10 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
+from rlaunch.common.printable import printable
 from rlaunch.envs.base import Array
 from rlaunch.envs.make import derive_seeds
-from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.play.trained import PlayOptions, Trained, prepare_player
 from rlaunch.runs.rundir import RunDir
 
 _SHADES = np.array(list(" .:-=+*#%@"))
@@ -37,14 +37,14 @@ def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
     for number in range(options.episodes) if options.episodes else itertools.count():
         trained = Trained(run, options)
         player = trained.player(derive_seeds(1, options.seed, number), render=True)
+        title = f"{printable(run.path.name)} at step {trained.saved.tally.step:,}  episode {number + 1}"
         score, over = 0.0, False
         while not over:
             picture = player.env.games[0].render()
             with torch.inference_mode():
                 step = player.step(player.choose())
             score, over = score + float(step.rewards[0]), bool(step.episodes)
-            caption = f"{run.path.name} at step {trained.saved.tally.step:,}  episode {number + 1}  score {score:g}"
-            yield Moment(picture, caption, over)
+            yield Moment(picture, f"{title}  score {score:g}", over)
         player.env.close()
 
 
@@ -108,8 +108,8 @@ def record(played: Iterator[Moment], path: Path, fps: float) -> None:
 
 
 def main(path: str, encoded_options: str) -> None:
-    options = msgspec.json.decode(encoded_options, type=PlayOptions)
-    played = moments(RunDir(Path(path)), options)
+    run, options = prepare_player(path, encoded_options)
+    played = moments(run, options)
     if options.output:
         record(played, Path(options.output), options.fps)
     else:

@@ -19,19 +19,19 @@ pytestmark = pytest.mark.xdist_group("judging")
 
 def test_eval_repeats_exactly_and_works_on_a_copied_directory(swept, tmp_path):
     first = swept.json("eval", "s-1", "--episodes", 13, "--seed", 5)
-    low, high = first["confidence_interval"]
-    assert (
-        first["episodes"] == len(first["returns"]) == 13
-        and 40 < first["mean_return"] < high
-        and low < first["mean_return"]
-    )
+    returns = np.array(first["returns"])
+    assert first["episodes"] == len(returns) == 13 and first["mean_return"] == pytest.approx(returns.mean())
+    half = 2.179 * returns.std(ddof=1) / 13**0.5  # Student's t for 12 degrees of freedom; 0 for a perfect agent
+    assert first["confidence_interval"] == pytest.approx([returns.mean() - half, returns.mean() + half], abs=0.1)
+    assert returns.mean() > 40  # random play gives 22
     copy = shutil.copytree(swept.dir("s-1").path, tmp_path / "from elsewhere")
     for file in (copy / "run.json", copy / "profile.json"):
         file.write_text(file.read_text().replace('"/', '"/another/machine/'))
     elsewhere = {"RLAUNCH_HOME": str(tmp_path / "empty")}
     assert swept.json("eval", copy, "--episodes", 13, "--seed", 5, env=elsewhere)["returns"] == first["returns"]
-    other = swept.json("eval", "s-1", "--episodes", 13, "--greedy", "--checkpoint", "best", "-e", "CartPole-v0")
-    assert other["returns"] != first["returns"] and max(other["returns"]) <= 200
+    other = swept.json("eval", "s-1", "--greedy", "--checkpoint", "best", "-e", "CartPole-v0", "--max-steps", 5)
+    assert other["returns"] == [5] * 10  # the pole takes eight steps to fall
+    assert (other["env_id"], other["greedy"]) == ("CartPole-v0", True) and other["checkpoint"].endswith("best.pt")
     assert "same shape" in swept.refused("eval", "s-1", "-e", "Acrobot-v1", "--checkpoint", first["checkpoint"])
 
 

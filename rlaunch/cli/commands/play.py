@@ -19,20 +19,39 @@ from rlaunch.runs.status import is_live
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
 
 
-def _player_command(run: RunDir, module: str, python: str | None, **play: Any) -> tuple[list[str], dict[str, str]]:
-    """The run's own interpreter where it still exists, since the run may come from another machine."""
+def player_command(
+    run: RunDir, module: str, python: str | None, trust: bool, **play: Any
+) -> tuple[list[str], dict[str, str]]:
+    """With the interpreter and variables of a trusted run, where that interpreter still exists."""
     from rlaunch.config.placeholders import overlay
     from rlaunch.config.stored import stored_profile
+    from rlaunch.launch.agent_packages import AGENT_PACKAGES, require_modules
+    from rlaunch.machine.conda import with_conda
     from rlaunch.machine.python import choose_python, module_argv
+    from rlaunch.runs.trust import is_trusted
 
     profile = stored_profile(run, with_environ=os.access(run.profile_environ.path, os.R_OK))
     if not profile.built_in:
         raise UserError(f"{run.path.name} ran your own scripts, whose checkpoints rlaunch cannot play.")
+    is_own = trust or is_trusted(run)
     if python is None:
-        python = profile.python if home.is_recorded(run) and os.path.exists(profile.python or "") else sys.executable
-    given = json.dumps({name: value for name, value in play.items() if value is not None})
-    environ = overlay(os.environ, profile.environ if home.is_recorded(run) else {}, {"run_dir": str(run.path)})
-    return module_argv(choose_python(python, environ), module, str(run.path), given), environ
+        python = profile.python if is_own and os.path.exists(profile.python or "") else sys.executable
+    python = choose_python(python, os.environ)
+    environ = overlay(with_conda(python, os.environ), profile.environ if is_own else {}, {"run_dir": str(run.path)})
+    require_modules("Playing a checkpoint", python, environ, list(AGENT_PACKAGES), None)
+    given = json.dumps({name: value for name, value in play.items() if value is not None} | {"trust": trust})
+    return module_argv(python, module, str(run.path), given), environ
+
+
+def run_player(argv: list[str], environ: dict[str, str], activity: str) -> None:
+    with output.console(stderr=True).status(activity):
+        # Whatever an environment prints must not get into the JSON.
+        done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    chatter = done.stdout.decode(errors="replace").strip()
+    if done.returncode:
+        output.fail(chatter.removeprefix("error: "), 2 if done.returncode == 2 else 1)
+    if chatter:
+        output.note(chatter)
 
 
 def evaluate(
@@ -51,6 +70,7 @@ def evaluate(
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw those tests to a file.")] = None,
     python: options.Python = None,
+    trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
     """Score a checkpoint, with a 95% confidence interval.
@@ -70,19 +90,12 @@ def evaluate(
         export.check_picture_name(plot)
     starts = None if start_levels is None else levels.parse_start_levels(start_levels)
     with tempfile.NamedTemporaryFile(prefix="rlaunch-eval-") as answer:
-        argv, environ = _player_command(
-            home.choose_run(run, prefer=is_live), "rlaunch.play.evaluate", python, episodes=episodes, seed=seed,
+        argv, environ = player_command(
+            home.choose_run(run, prefer=is_live), "rlaunch.play.evaluate", python, trust, episodes=episodes, seed=seed,
             checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
             start_levels=starts, num_levels=num_levels,
         )  # fmt: skip
-        with output.console(stderr=True).status(f"Playing {episodes} episodes"):
-            # Whatever an environment prints must not get into the JSON.
-            done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        chatter = done.stdout.decode(errors="replace").strip()
-        if done.returncode:
-            output.fail(chatter.removeprefix("error: "), 2 if done.returncode == 2 else 1)
-        if chatter:
-            output.note(chatter)
+        run_player(argv, environ, f"Playing {episodes} episodes")
         result = json.load(answer)
     if plot:
         levels.write_plot(result, plot.expanduser())
@@ -100,6 +113,7 @@ def watch(
     max_steps: MaxSteps = None,
     fps: Annotated[float, typer.Option(min=0.1, max=1000, help="Steps shown each second.")] = 15,
     python: options.Python = None,
+    trust: options.Trust = False,
 ) -> None:
     """See the agent play, in the terminal or as a video.
 
@@ -113,8 +127,8 @@ def watch(
         raise UserError("--video: end the file's name in .mp4 or .gif.")
     if video and (video.is_dir() or not os.access(video.parent, os.W_OK)):
         raise UserError(f"--video: cannot write {video}. Make its folder, or choose another.")
-    argv, environ = _player_command(
-        home.choose_run(run, prefer=is_live), "rlaunch.play.watch", python, seed=seed, checkpoint=checkpoint,
+    argv, environ = player_command(
+        home.choose_run(run, prefer=is_live), "rlaunch.play.watch", python, trust, seed=seed, checkpoint=checkpoint,
         episodes=episodes or (1 if video or not sys.stdout.isatty() else None), greedy=greedy, env_id=env_id,
         max_steps=max_steps, fps=fps, output=video and str(video),
     )  # fmt: skip
