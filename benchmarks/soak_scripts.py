@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 from common import private_home, rlaunch, up
 
+from rlaunch.queue.store import QueueDir
 from rlaunch.runs import home
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.rundir import RunDir
@@ -57,6 +58,7 @@ WRAPPERS = {
 RELAXED = {"max_restarts": 1000, "healthy_after": 0.2}
 RECOVERY_LIMIT_SECONDS = 120
 FREEZE_SHARE = 0.03
+SWEEP_RUNS = 12
 Victim = tuple[str, Identity, int]
 
 
@@ -171,33 +173,35 @@ def soak_scripts(total: int, burst: int, seed: int, mode: str) -> bool:
             return verdict(counts, folders)
 
 
+def strike_sweep(name: str, most: int, counts: Counter[str], dice: random.Random) -> None:
+    """Until the sweep's runs have all ended, or there have been `most` faults."""
+    while counts.total() < most:
+        time.sleep(0.1)
+        runs = [run for run in home.all_runs() if run.name.startswith(f"{name}-")]
+        if len(runs) == SWEEP_RUNS and not any(map(is_live, runs)):
+            return
+        if not (live := [run for run in runs if is_live(run) and read_status(run).state == "running"]):
+            continue
+        run, runner = dice.choice(live), QueueDir().runner.require()
+        chosen = [dice.choice([*victims(run, dice), ("queue", runner, signal.SIGKILL)])]
+        hit(chosen, counts, dice)
+        wait_for(lambda run=run, chosen=chosen: has_recovered(run, chosen), "the victim is replaced")
+
+
 def soak_sweep(total: int, seed: int, mode: str) -> bool:
     """Its runs are short, so that faults also fall on their starts and ends. The queue is a victim too."""
-    dice, counts, goal, seeds = random.Random(seed), Counter[str](), 30, max(total // 3, 2)
+    dice, counts, goal, states = random.Random(seed), Counter[str](), 40, list[str]()
     with private_home() as scratch:
         (project := scratch / "project").mkdir()
         with chdir(project):
             write_project(goal, ["script"])
-            rlaunch("sweep", "own.yaml", "--seeds", seeds, "--name", "s", "--parallel", 4, "--mode", mode, "--detach")
             while counts.total() < total:
-                time.sleep(0.2)
-                if not (
-                    live := [run for run in home.all_runs() if is_live(run) and read_status(run).state == "running"]
-                ):
-                    if len(home.all_runs()) == seeds and not any(map(is_live, home.all_runs())):
-                        sys.exit(f"The sweep ended after only {counts.total()} faults.")
-                    continue
-                run = dice.choice(live)
-                queues = [p for p in processes_of_home() if any("rlaunch.queue" in word for word in p.info["cmdline"])]
-                choices = [*victims(run, dice), *(("queue", Identity.of(p.pid), signal.SIGKILL) for p in queues)]
-                hit(chosen := dice.sample(choices, min(len(choices), 1)), counts, dice)
-                if chosen and chosen[0][0] == "queue":
-                    wait_for(lambda chosen=chosen: not chosen[0][1].is_alive(), "the queue dies")
-                    rlaunch("sweep", "s", "--detach")
-                else:
-                    wait_for(lambda run=run, chosen=chosen: has_recovered(run, chosen), "the victim is replaced")
-            runs = json.loads(rlaunch("sweep", "s", "--json"))["runs"]
+                name = f"sweep{len(states) // SWEEP_RUNS}"
+                rlaunch("sweep", "own.yaml", "--seeds", SWEEP_RUNS, "--name", name, "--mode", mode, "--detach")
+                strike_sweep(name, total, counts, dice)
+                states += [run["state"] for run in json.loads(rlaunch("sweep", name, "--json"))["runs"]]
+                print(f"{counts.total()} faults", flush=True)
             folders = [run.path / "script" for run in home.all_runs()]
-            are_whole = len(runs) == len(folders) == seeds and {number_in(f / "saved") for f in folders} == {goal}
-            print(f"{sum(run['state'] == 'finished' for run in runs)} of {seeds} runs finished.")
-            return verdict(counts, folders) and are_whole
+            are_whole = len(states) == len(folders) and {number_in(f / "saved") for f in folders} == {goal}
+            print(f"{states.count('finished')} of {len(states)} runs finished.")
+            return verdict(counts, folders) and are_whole and set(states) == {"finished"}
