@@ -22,7 +22,7 @@ for step in range(1, int(sys.argv[3]) + 1):
 
 def logger_profile(cli, steps, **process):
     command = python(LOGGER, "{run_dir}/events", "{vars.gain}", str(steps))
-    settings = {"vars": {"gain": 1}, "metrics": {"tag": "score", "stall_timeout": 3}, "tensorboard": False}
+    settings = {"vars": {"gain": 1}, "metrics": {"tag": "score", "window": 1, "stall_timeout": 3}, "tensorboard": False}
     return cli.profile(settings=settings, job={"command": command, **process})
 
 

@@ -109,8 +109,7 @@ class EventFiles:
         self._next_walk = time.monotonic() + count * WALK_PAUSE_PER_ENTRY
 
     def _watch_processes(self, supervisors: list[int]) -> Iterator[None]:
-        by_name = () if self._claims else self._watch.named_by_pid()
-        for path in itertools.chain(self._watch.held_open(supervisors), by_name):
+        for path in itertools.chain(self._watch.held_open(supervisors), self._watch.named_by_pid()):
             self._take(path)
             yield
         self._watch.forget_old_processes()

@@ -1,7 +1,8 @@
-"""The scalars in a TensorBoard event file, read a piece at a time while it grows."""
+"""The scalars in a TensorBoard event file, written, or read a piece at a time while it grows."""
 
 import struct
 from collections import defaultdict
+from functools import cache
 from typing import IO, Any, NamedTuple
 
 # A TFRecord is its length and a checksum, then its data and a checksum.
@@ -34,7 +35,8 @@ def _tensor_scalar(tensor: Any) -> float | None:
 def read_piece(file: IO[bytes], offset: int, size: int) -> Piece:
     """The whole events that follow `offset`, in a file of `size` bytes. It ends where it began if there are none."""
     from google.protobuf.message import DecodeError
-    from tensorboard.compat.proto.event_pb2 import Event
+
+    from rlaunch.runs.script_metrics.event_message import Event
 
     file.seek(offset)
     data = file.read(PIECE_BYTES)
@@ -65,3 +67,28 @@ def read_piece(file: IO[bytes], offset: int, size: int) -> Piece:
             if number or value.HasField("simple_value") or (number := _tensor_scalar(value.tensor)) is not None:
                 scalars[value.tag].append((event.step, event.wall_time, number))
     return Piece(offset + position, first_time, scalars)
+
+
+@cache
+def _crc_of_byte(byte: int) -> int:
+    for _ in range(8):
+        byte = (byte >> 1) ^ (0x82F63B78 if byte & 1 else 0)
+    return byte
+
+
+def _checksum(data: bytes) -> bytes:
+    """TFRecord's masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = _crc_of_byte((crc ^ byte) & 0xFF) ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def event_record(**fields: Any) -> bytes:
+    """An event with these fields, as it stands in a file."""
+    from rlaunch.runs.script_metrics.event_message import Event
+
+    data = Event(**fields).SerializeToString()
+    length = _LENGTH.pack(len(data))
+    return length + _checksum(length) + data + _checksum(data)

@@ -87,7 +87,7 @@ class _Reader:
     def read(self, records: Records, last: bool) -> Iterator[None]:
         supervisors = [record.supervisor.pid for record in records.values() if record and record.supervisor.is_alive()]
         yield from self._files.refresh(supervisors, last)
-        for grown in self._printed.refresh(list(records), last) if self._printed else ():
+        for grown in self._printed.refresh(last) if self._printed else ():
             if grown:
                 self._files.paths[grown] = None
             yield

@@ -1,7 +1,6 @@
 """`metrics.pattern`: returns that a script only prints become events, like those of any other script."""
 
 import re
-import struct
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from rlaunch.runs.logs import older_part, plain
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.script_metrics.events import event_record
 from rlaunch.runs.script_metrics.store import Index, LogPlace
 
 PIECE_BYTES = 32 * 1024
@@ -25,19 +25,12 @@ def _number(text: str) -> float:
 
 
 def _write_events(path: Path, tag: str, values: list[tuple[int, float]], now: float) -> None:
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
-
-    events = [] if path.exists() else [Event(wall_time=now - TICK / 4, file_version="brain.Event:2")]
+    records = [] if path.exists() else [event_record(wall_time=now - TICK / 4, file_version="brain.Event:2")]
     for step, value in values:
-        events.append(Event(wall_time=now, step=step, summary=Summary(value=[{"tag": tag, "simple_value": value}])))
+        records.append(event_record(wall_time=now, step=step, summary={"value": [{"tag": tag, "simple_value": value}]}))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
-        for event in events:
-            data = event.SerializeToString()
-            for field in (struct.pack("<Q", len(data)), data):
-                file.write(field + struct.pack("<I", masked_crc32c(field)))
+        file.writelines(records)
 
 
 class PrintedReturns:
@@ -83,10 +76,10 @@ class PrintedReturns:
         values.clear()
         return path
 
-    def refresh(self, names: list[str], to_the_end: bool) -> Iterator[Path | None]:
-        """Reads these processes' logs. Yields each event file that grew, and None where it can be paused."""
+    def refresh(self, to_the_end: bool) -> Iterator[Path | None]:
+        """Reads the processes' logs. Yields each event file that grew, and None where it can be paused."""
         start = time.time()
-        for name in names:
+        for name in (member.name for member in self._run.manifest().members):
             now, values = start, list[tuple[int, float]]()
             for piece in self._pieces(self._run.log(name), self._index.logs.setdefault(name, LogPlace()), to_the_end):
                 for line in plain(piece.replace(b"\r", b"\n")).split("\n"):

@@ -57,7 +57,7 @@ class ProcessWatch:
 
     def held_open(self, supervisors: list[int]) -> Iterator[Path | None]:
         """The event files that their descendants are writing. None comes between them, as a chance to pause."""
-        for process in _descendants(supervisors):
+        for process in _descendants(supervisors) if supervisors else ():
             with suppress(psutil.Error, OSError):
                 # A file's name has whole seconds, and so has the boot time from which a start is counted.
                 self._lives[process.pid] = process.create_time() - 2, time.time() + PID_SECONDS
