@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from statistics import stdev
 
 # Student's t at 0.975, for 1 to 5 degrees of freedom.
 _SMALL_SAMPLE_T = (12.706, 4.303, 3.182, 2.776, 2.571)
@@ -16,6 +15,10 @@ def t_quantile(freedom: int) -> float:
 
 
 def half_width(values: Sequence[float]) -> float | None:
-    """None for a single value, which says nothing about spread."""
+    """None for a single value, which says nothing about spread, and where one is not finite."""
     count = len(values)
-    return t_quantile(count - 1) * stdev(values) / math.sqrt(count) if count > 1 else None
+    if count < 2 or not all(map(math.isfinite, values)):
+        return None
+    mean = math.fsum(values) / count
+    deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(count - 1)
+    return t_quantile(count - 1) * deviation / math.sqrt(count)

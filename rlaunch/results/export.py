@@ -1,11 +1,14 @@
-"""A comparison as CSV, as a picture, or in TensorBoard."""
+"""A comparison as CSV, or in TensorBoard."""
 
 import csv
+import shlex
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -28,44 +31,30 @@ def _cell(value: Any) -> Any:
 
 
 def write_csv(comparison: Comparison, stream: TextIO) -> None:
-    rows: list[dict[str, Any]] = [asdict(run) | {"threshold": comparison.threshold} for run in comparison.runs]
+    """Columns that later releases added come last, so that the first ones keep their places."""
     names = dict.fromkeys(name for run in comparison.runs for name in run.metrics)
-    for row in rows:
-        row |= {f"settings.{key}": value for key, value in row.pop("settings").items()}
-        measured = row.pop("metrics")
-        row |= {f"metrics.{name}": measured.get(name) for name in names}
+    rows = []
+    for run in comparison.runs:
+        row = asdict(run)
+        settings, measured = row.pop("settings"), row.pop("metrics")
+        added = {name: row.pop(name) for name in ("task", "final_value", "window", "non_finite_return")}
+        row |= {f"settings.{key}": value for key, value in settings.items()}
+        rows.append(row | {f"metrics.{name}": measured.get(name) for name in names} | added)
     csv.writer(stream, lineterminator="\n").writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
 
 
+def require_package(package: str, flag: str) -> None:
+    """A light install has neither matplotlib nor TensorBoard."""
+    if find_spec(package) is None:
+        raise UserError(f"{flag} needs {package}. Install it: {shlex.quote(sys.executable)} -m pip install {package}")
+
+
 def check_picture_name(path: Path) -> None:
+    require_package("matplotlib", "--plot")
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise UserError(f"--plot: end the file's name in one of {', '.join(PICTURE_SUFFIXES)}.")
     if not path.expanduser().parent.is_dir():
         raise UserError(f"--plot: there is no folder {path.parent}. Make it, or choose another.")
-
-
-def write_plot(comparison: Comparison, path: Path) -> None:
-    check_picture_name(path)
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    band = " (band: 95% interval over seeds)" if any(len(group.runs) > 1 for group in comparison.groups) else ""
-    with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
-        axes = figure.add_subplot(xlabel="steps", ylabel=f"mean {comparison.metric.replace('_', ' ')}{band}")
-        drawn, lines = [group for group in comparison.groups if group.curve], []
-        for group in drawn:
-            steps, means, _ = zip(*group.curve, strict=True)
-            lines += axes.plot(steps, means)
-        axes.set_ylim(axes.get_ylim())  # the band of two or three seeds would flatten the curves
-        for group, line in zip(drawn, lines, strict=True):
-            steps, low, high = zip(*((step, mean - half, mean + half) for step, mean, half in group.curve), strict=True)
-            axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
-        axes.legend(lines, [group.label for group in drawn])
-        figure.savefig(path)
 
 
 def serve_tensorboard(runs: Sequence[RunDir], announce: Callable[[str], object]) -> None:
@@ -76,8 +65,8 @@ def serve_tensorboard(runs: Sequence[RunDir], announce: Callable[[str], object])
     with tempfile.TemporaryDirectory(prefix="rlaunch-compare-") as folder, Ports({}) as ports:
         entries = []
         for index, run in enumerate(runs):
-            (link := Path(folder, str(index))).symlink_to(run.events if run.events.exists() else run.path)
-            entries.append(f"{tidy_name(run.path.name)}:{link}")
+            (link := Path(folder, str(index))).symlink_to(run.events if run.manifest().built_in else run.path)
+            entries.append(f"{tidy_name(run.name)}:{link}")
         board = TensorBoard()
         port = ports.choose(["tb"])["tb"]
         board.configure(logdir_spec=",".join(entries), host="127.0.0.1", port=port, load_fast="false")

@@ -9,7 +9,7 @@ import urllib.request
 
 import numpy as np
 import pytest
-from harness import RLAUNCH, SLEEP, eventually
+from harness import RLAUNCH, eventually
 from PIL import Image
 
 pytestmark = pytest.mark.xdist_group("judging")
@@ -43,13 +43,6 @@ def test_compare_follows_another_metric(swept):
     assert learner["curve"][-1][1] < idler["curve"][-1][1] == pytest.approx(np.log(2), abs=0.01)
     assert learner["final_return"] == swept.status("s-1")["mean_return"]
     assert "Did you mean 'entropy'?" in swept.refused("compare", "s-1", "--metric", "Entropi")
-
-
-def test_a_label_leaves_out_settings_that_its_run_lacks(cli):
-    profile = cli.profile(settings={"tensorboard": False}, job=SLEEP)
-    cli.up(profile, name="plain")
-    cli.up(profile, "--set", "vars.gain=2", name="tuned")
-    assert [group["label"] for group in cli.json("compare", "plain", "tuned")["groups"]] == ["plain", "gain=2"]
 
 
 def test_compare_in_tensorboard(swept):

@@ -1,0 +1,163 @@
+"""A comparison's tables as text cells, and as Markdown and LaTeX."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rlaunch.results.comparison import RETURN, Comparison, Group
+
+_SCALE_SOURCES = {
+    "given": "by the given range",
+    "reference": "by the published reference scores",
+    "observed": "from the worst start to the best finish among these runs",
+}
+_LATEX = {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `names` columns say what a row is of, and the rest hold its figures."""
+
+    headers: list[str]
+    rows: list[list[str]]
+    names: int
+    caption: str
+
+
+def spoken(metric: str) -> str:
+    """A script's tag stays as it was logged."""
+    return metric if "/" in metric else metric.replace("_", " ")
+
+
+def _decimals(values: Sequence[float | None]) -> int:
+    """Two, or as many as give the largest value three digits."""
+    largest = max((abs(value) for value in values if value and math.isfinite(value)), default=1)
+    return max(2, 2 - math.floor(math.log10(largest)))
+
+
+def _number(value: float | None, decimals: int = 2) -> str:
+    if value is None or math.isnan(value):
+        return "-" if value is None else "NaN"
+    return f"{value:.2e}" if abs(value) >= 1e13 or decimals > 6 else f"{value:,.{decimals}f}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None or not math.isfinite(seconds):
+        return "-"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{rest:02}s"
+
+
+def window_text(comparison: Comparison) -> str:
+    """What a script's value is a mean of. Empty where nothing was averaged here."""
+    windows = {run.window for run in comparison.runs if run.final_value is not None}
+    if windows <= {1}:
+        return ""
+    return f"the last {' or '.join(map(str, sorted(windows - {1})))} logged values"
+
+
+def settings_table(comparison: Comparison) -> Table:
+    """A row for each setting on each task."""
+    groups, tasks, metric = comparison.groups, comparison.tasks, spoken(comparison.metric)
+    groups = sorted(groups, key=lambda group: tasks.index(group.task))
+    decimals = _decimals([group.final_value for group in groups])
+
+    def final(group: Group) -> str:
+        spread = "" if group.value_interval is None else f" ± {_number(group.value_interval, decimals)}"
+        return _number(group.final_value, decimals) + spread
+
+    columns = {"task": [group.task or "-" for group in groups]} if len(tasks) > 1 else {}
+    columns["setting"] = [group.method for group in groups]
+    names = len(columns)
+    columns["runs"] = [str(len(group.runs)) for group in groups]
+    columns[f"final {metric}"] = [final(group) for group in groups]
+    if comparison.metric != RETURN and any(group.final_return is not None for group in groups):
+        columns["final return"] = [_number(group.final_return) for group in groups]
+    for name in dict.fromkeys(name for group in groups for name in group.metrics if name != comparison.metric):
+        columns[spoken(name)] = [_number(group.metrics.get(name)) for group in groups]
+    caption = [f"A run's final {metric} is the mean of {window}."] if (window := window_text(comparison)) else []
+    if any(group.value_interval is not None for group in groups):
+        caption.append("± is a 95% interval over seeds.")
+    if any(group.threshold is not None for group in groups):
+        goal = "goal" if comparison.threshold is None else f"{comparison.threshold:g}"
+        if comparison.threshold is None:
+            columns["goal"] = ["-" if group.threshold is None else f"{group.threshold:g}" for group in groups]
+        columns["reached"] = [f"{group.reached}/{len(group.runs)}" for group in groups]
+        columns[f"steps to {goal}"] = [_number(group.steps_to_threshold, 0) for group in groups]
+        columns["time"] = [_duration(group.seconds_to_threshold) for group in groups]
+        if any(len(group.runs) > 1 for group in groups):
+            caption.append("Steps and time are medians.")
+    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names, " ".join(caption))
+
+
+def aggregate_table(comparison: Comparison) -> Table:
+    """A row for each setting, across its tasks."""
+    decimals, task_count = _decimals([one.iqm for one in comparison.aggregates]), len(comparison.tasks)
+    rows = [
+        [
+            one.label,
+            f"{len(one.tasks)}/{task_count}",
+            str(one.runs),
+            _number(one.iqm, decimals),
+            f"[{', '.join(_number(end, decimals) for end in one.interval)}]" if one.interval else "-",
+        ]
+        for one in comparison.aggregates
+    ]
+    metric = spoken(comparison.metric)
+    caption = f"IQM is the interquartile mean of the final {metric}, with a stratified bootstrap interval."
+    sources = dict.fromkeys(scale.source for scale in comparison.scales)
+    if sources:
+        caption += f" Each task is scaled to 0-1, {' or '.join(_SCALE_SOURCES[source] for source in sources)}."
+    if len({frozenset(one.tasks) for one in comparison.aggregates if one.tasks}) > 1:
+        caption += " Rows that cover different tasks cannot be compared."
+    return Table(["setting", "tasks", "runs", "IQM", "95% interval"], rows, 1, caption)
+
+
+def tables(comparison: Comparison, with_iqm: bool) -> list[Table]:
+    wants_aggregates = with_iqm or len(comparison.tasks) > 1
+    return [settings_table(comparison), *([aggregate_table(comparison)] if wants_aggregates else [])]
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+
+
+def _latex_text(text: str) -> str:
+    escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+    return re.sub(r"-(?=-)", "-{}", escaped)
+
+
+def _aligned(table: Table, cells: list[list[str]]) -> list[list[str]]:
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    justify = [str.ljust if index < table.names else str.rjust for index in range(len(widths))]
+    return [[pad(cell, width) for pad, cell, width in zip(justify, row, widths, strict=True)] for row in cells]
+
+
+def markdown(table: Table) -> Iterator[str]:
+    headers, *rows = _aligned(table, [list(map(_markdown_text, row)) for row in (table.headers, *table.rows)])
+    rule = ["-" * (len(cell) - 1) + ("-" if index < table.names else ":") for index, cell in enumerate(headers)]
+    for row in (headers, rule, *rows):
+        yield f"| {' | '.join(row)} |"
+    if table.caption:
+        yield from ("", _markdown_text(table.caption))
+
+
+def latex(table: Table) -> Iterator[str]:
+    """A `tabular` with the rules of the booktabs package. The caption is a comment, for the author to reword."""
+
+    def cell(column: int, text: str) -> str:
+        text = _latex_text(text)
+        return text if column < table.names else re.sub(r"(?<!\w)-(?=\d)", "$-$", text)
+
+    headers, *rows = _aligned(table, [[cell(*item) for item in enumerate(row)] for row in (table.headers, *table.rows)])
+    if table.caption:
+        yield f"% {_latex_text(table.caption)}"
+    yield rf"\begin{{tabular}}{{{'l' * table.names}{'r' * (len(headers) - table.names)}}}"
+    yield from (r"\toprule", " & ".join(headers) + r" \\", r"\midrule")
+    yield from (" & ".join(row) + r" \\" for row in rows)
+    yield from (r"\bottomrule", r"\end{tabular}")
