@@ -101,14 +101,14 @@ def subscribe(run: RunDir, manifest: Manifest, settings: NotifySettings, environ
         )
 
 
-def _start_watcher(folder: WatchDir) -> None:
+def _start_watcher(folder: WatchDir, silent_seconds: float = SILENT_SECONDS) -> None:
     """Unless there is one. It inherits the lock, so there are never two on a machine."""
     with suppress(OSError, RunError):
         host, subscription = folder.watcher_host.read(), folder.subscription.read()
         if subscription is None or subscription.format > SUBSCRIPTION_FORMAT:
             return
         is_elsewhere = host not in (None, socket.gethostname())
-        if is_elsewhere and time.time() - folder.watcher_host.path.stat().st_mtime < SILENT_SECONDS:
+        if is_elsewhere and time.time() - folder.watcher_host.path.stat().st_mtime < silent_seconds:
             return
         if lock := try_lock(folder.lock):
             with lock, open(open_log(notify_log(RunDir(Path(subscription.dir)))), "wb") as log:
@@ -140,7 +140,8 @@ def note_end(run: RunDir, linger: bool = False) -> None:
     _start_watcher(folder)
     deadline = time.monotonic() + LINGER_SECONDS * linger
     while folder.path.exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(0.1)
+        _start_watcher(folder, LINGER_SECONDS / 3)  # a job's node cannot wait long for a login node
 
 
 def revive_watchers() -> None:

@@ -24,7 +24,6 @@ from rlaunch.runs.records import END_STATES
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
-TICK_SECONDS = 0.1
 LOOK_SECONDS = 1.0
 JOB_LOOK_SECONDS = 30.0  # each look asks Slurm's controller
 # Without an outcome, a run must look dead for this long: a shared file system may fail for a moment.
@@ -60,8 +59,9 @@ class Watcher:
         return manifest is not None and manifest.id == self._folder.path.name and not run.is_copy()
 
     def _look(self) -> None:
-        if not self._is_ours(self._run):  # it may have been renamed
-            self._run = next(filter(self._is_ours, home.all_runs()), self._run)
+        if not self._is_ours(self._run) and (renamed := next(filter(self._is_ours, home.all_runs()), None)):
+            self._run = renamed
+            self._end_mirror()  # its successor reads from the new place
         status = read_status(self._run)
         if not self._is_ours(self._run):
             raise RunError("it was launched again")
@@ -111,6 +111,10 @@ class Watcher:
         except OSError as error:
             say(f"The mirror could not start: {error}")
 
+    def _end_mirror(self) -> None:
+        if self._mirror and self._mirror.is_alive():
+            process_tree.terminate([*process_tree.children_of(self._mirror), self._mirror], 2)
+
     def _pause(self, seconds: float) -> None:
         touch(self._folder.watcher_host.path)
         process_tree.reap()
@@ -123,8 +127,7 @@ class Watcher:
         while (waited := time.monotonic() - began) < seconds and not self._folder.final_status.exists():
             if waited > seconds / 5 and self._run.outcome.exists():
                 return
-            time.sleep(TICK_SECONDS if seconds == LOOK_SECONDS else LOOK_SECONDS)
-        self._pause(0)
+            self._pause(min(seconds / 5, LOOK_SECONDS))
 
     def _is_first_to_tell(self) -> bool:
         try:
@@ -142,10 +145,10 @@ class Watcher:
         if status:
             self._keep_mirror()
         if self._mirror and process_tree.wait_until_gone([self._mirror], self._settings.timeout, self._pause):
-            process_tree.terminate([*process_tree.children_of(self._mirror), self._mirror], 2)
+            self._end_mirror()
             say(f"{self._settings.tracker} did not take the last values within {self._settings.timeout:g} s.")
         while hook and hook.poll() is None:
-            self._pause(TICK_SECONDS)
+            self._pause(0.1)
         self._folder.remove()
 
     def watch(self, signals: list[int]) -> None:

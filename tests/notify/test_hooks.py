@@ -4,16 +4,19 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
-from harness import SLEEP, eventually, is_running, python
+from harness import SLEEP, TESTS, eventually, is_running, python
 from in_process import profile_with
 
-from rlaunch.config.notify import hide_hooks
-from rlaunch.launch import start
+from rlaunch.config.load import parse_assignment
+from rlaunch.config.notify import NotifySettings, hide_hooks, store_notify
+from rlaunch.launch import resuming, start
 from rlaunch.launch.notifier import notify_log
 from rlaunch.notify.hook import start_hook
+from rlaunch.runs.rundir import RunDir
 
 RECORD = 'cat > status.json; echo "$RLAUNCH_SUMMARY" >> told'
 
@@ -98,19 +101,19 @@ def test_a_stall_is_told_of_once_for_each_step(cli):
     assert len(lines) == len(set(lines))
 
 
-def test_the_hooks_of_a_run_from_elsewhere_need_trust(cli, tmp_path):
-    built_in = ["cartpole-a3c", "-w", 1, "--set", "tensorboard=false", "--steps", 200, "-m", "child"]
-    cli.run("up", *built_in, "--name", "run", "--on-end", RECORD)
-    assert len(told(cli)) == 1
-    for copy in ("a", "b"):
-        shutil.copytree(cli.dir().path, tmp_path / copy)
-    elsewhere = {"RLAUNCH_HOME": str(tmp_path / "other")}
-    broken = ["--set", "env.id=Missing-v0", "--steps", 400]  # it ends at once, which is an end all the same
-    done = cli.run("resume", tmp_path / "a", *broken, env=elsewhere, code=None)
-    assert "hooks and tracker are left out" in done.stderr and not (tmp_path / "other/notify").exists()
-    done = cli.run("resume", tmp_path / "b", *broken, "--trust", env=elsewhere, code=None)
-    assert f"on_end: {RECORD}" in done.stderr
-    eventually(lambda: cli.read("told").count("\n") == 2)
+@pytest.mark.parametrize("trust", [False, True])
+def test_the_hooks_of_a_run_from_elsewhere_need_trust(cli, monkeypatch, trust):
+    monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
+    monkeypatch.chdir(cli.folder)
+    run = RunDir(shutil.copytree(TESTS / "stored/format-1", cli.folder / "theirs"))
+    store_notify(run, NotifySettings(on_end="echo theirs >> told"))
+    changes = [parse_assignment("steps=1M"), parse_assignment(f"python={sys.executable}")]
+    planned = resuming.resume(run, changes, "nohup", hold=True, environ=cli.env, trust=trust)
+    cli.run("down", "--all")
+    if trust:
+        assert "It brings a hook, on_end: echo theirs >> told" in planned.notices and told(cli) == ["theirs"]
+    else:
+        assert "hooks and tracker are left out" in planned.notices[0] and not (cli.home / "notify").exists()
 
 
 @pytest.mark.parametrize(
