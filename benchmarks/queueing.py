@@ -137,13 +137,30 @@ def stress(runs: int, kills: int, seed: int) -> None:
     sys.exit(bool(problems))
 
 
+def queue_singles(runs: int) -> None:
+    """The first holds the only core until the rest are queued."""
+    rlaunch("run", "--mode=nohup", "--", "sh", "-c", "until [ -e go ]; do sleep 0.1; done")
+    for _ in range(runs):
+        rlaunch("run", "--queue", *job(1))
+    Path("go").touch()
+
+
 def gap(runs: int) -> None:
     rlaunch("queue", "--cores", 1)
-    rlaunch("sweep", "--detach", "--seeds", runs, *job(1))
-    while is_busy():
-        time.sleep(1)
-    gaps = [after.time - before.time for before, after in pairwise(read_events()) if after.starts]
-    print(f"From an end to the next start, over {len(gaps)} gaps: median {median(gaps):.2f} s, most {max(gaps):.2f} s.")
+    search = ["--search=vars.s=uniform(1,1.1)", "--trials", runs, "--prune"]
+    loads = {
+        "a sweep": lambda: rlaunch("sweep", "--detach", "--seeds", runs, *job(1)),
+        "a sweep with --parallel 1": lambda: rlaunch("sweep", "--detach", "--seeds", runs, "--parallel=1", *job(1.1)),
+        "a search": lambda: rlaunch("sweep", "--detach", *search, *job("{vars.s}")),
+        "single runs in tmux": lambda: queue_singles(runs),
+    }
+    for name, start in loads.items():
+        start()
+        while is_busy():
+            time.sleep(1)
+        gaps = [after.time - before.time for before, after in pairwise(read_events()) if after.starts]
+        print(f"{name}: {len(gaps)} gaps, with a median of {median(gaps):.2f} s and at most {max(gaps):.2f} s.")
+        Path("events").unlink()
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from rlaunch.config import placeholders
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch import plan
-from rlaunch.launch.memory import GIB
+from rlaunch.launch.memory import GIB, MIB
 from rlaunch.machine import gpus
 from rlaunch.machine.cores import memory_limits, parse_cores, split_list
 from rlaunch.runs.files import Record
@@ -61,8 +61,8 @@ def asked_profile(run: RunDir) -> Profile:
     return replace(profile, gpus=choice.asked) if choice and choice.given == profile.gpus else profile
 
 
-def gibibytes(size: float) -> str:
-    return f"{max(size, 0) / GIB:.1f} GiB"
+def size_text(size: int) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
 
 
 def total_memory() -> int:
@@ -112,7 +112,7 @@ def needs_of(profile: Profile, environ: Mapping[str, str], pooled: bool = False)
     if needs.memory > total_memory():
         fix = "Lower `memory`" if profile.memory else "Use fewer workers or a smaller replay buffer, or set `memory`"
         raise UserError(
-            f"The run needs {gibibytes(needs.memory)} of memory and this machine has {gibibytes(total_memory())}, "
+            f"The run needs {size_text(needs.memory)} of memory and this machine has {size_text(total_memory())}, "
             f"so it could never start. {fix}."
         )
     return _with_gpus(needs, profile, placeholders.overlay(environ, profile.environ, {}), pooled)

@@ -9,7 +9,7 @@ import psutil
 
 from rlaunch.launch import memory
 from rlaunch.machine import gpus
-from rlaunch.queue.needs import Claim, Needs, gibibytes
+from rlaunch.queue.needs import Claim, Needs, size_text
 from rlaunch.runs.marks import RUN_MARK
 
 # In a container the driver lists no processes, so memory and load must tell. A desktop stays below these.
@@ -137,6 +137,6 @@ class Room:
             lacks.append(f"{cores} core{'s' * (cores > 1)} ({free} free)")
         is_tight = needs.memory + sum(claim.memory for claim in claims) > self.available_memory
         if is_tight and needs.memory > (free := self.free_memory(claims)):
-            lacks.append(f"{gibibytes(needs.memory)} of memory ({gibibytes(free)} free)")
+            lacks.append(f"{size_text(needs.memory)} of memory ({size_text(free)} free)")
         fit = self.fit_gpus(needs, claims)
         return Fit([*lacks, *fit.lacks], fit.gpus)

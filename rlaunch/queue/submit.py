@@ -18,13 +18,20 @@ from rlaunch.queue import census
 from rlaunch.queue.needs import AutoChoice, Needs, asked_profile, auto_choice, needs_of
 from rlaunch.queue.order import turns
 from rlaunch.queue.room import Room
-from rlaunch.queue.store import Entry, QueueDir
+from rlaunch.queue.store import Entry, Kind, QueueDir
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
 
 def current_room(queue: QueueDir) -> Room:
     return Room(queue.cores(), list(census.claims_of(census.busy_runs())))
+
+
+def waits_for(kind: Kind, name: str) -> str | None:
+    """What keeps a queued run, or a sweep's next run, from starting."""
+    queue = QueueDir()
+    line = turns(queue.entries(), current_room(queue))
+    return next((why for entry, why, _ in line if (entry.kind, entry.name) == (kind, name) and entry.needs), None)
 
 
 def lacks(profile: Profile, environ: Mapping[str, str], pooled: bool = False) -> str | None:
@@ -72,6 +79,8 @@ def _enqueue(planned: start.Planned, needs: Needs) -> start.Planned:
     with queue.locked():
         queue.append(Entry(kind="run", name=planned.run.name, needs=needs))
         queue.ensure_runner()
+        if lack := waits_for("run", planned.run.name):
+            planned.notices.append(f"{planned.run.name} waits for {lack}. See `rlaunch queue`.")
     return planned
 
 

@@ -59,25 +59,28 @@ def check(sweep: Sweep, mode: Mode) -> None:
     start.up(start.Request(job, sweep.profile, mode=mode), dry_run=True)
 
 
-def _has_only_failed(folder: SweepDir) -> bool:
-    status = read_sweep_status(folder)
-    return status.state != "running" and status.failed > 0 and status.finished == 0
+def _goes_on(folder: SweepDir, wanted: Sweep, is_named: bool, tell: Callable[[str], object]) -> bool:
+    """Whether the same command continues this sweep. One that has only failed may be what the user has just fixed."""
+    kept, status = folder.read().code, read_sweep_status(folder)
+    is_edited = bool(kept and (now := snapshot_of(wanted.jobs[0], wanted.cwd)) and now.code.digest != kept)
+    has_only_failed = status.state != "running" and status.failed and not status.finished
+    if has_only_failed and not is_named and (is_edited or status.failed == wanted.total == len(status.trials)):
+        tell(
+            f"The runs of {folder.name} failed{' and the code has changed since' * is_edited}, so this is a new sweep."
+        )
+        return False
+    if is_edited:
+        tell(
+            f"The code has changed since {folder.name} began, and it keeps to the code that it began with. "
+            "To sweep today's code, give a new --name."
+        )
+    return True
 
 
 def open_sweep(wanted: Sweep, name: str | None, tell: Callable[[str], object]) -> SweepDir:
     """The sweep that the same command made before, or else a new one, which keeps the code as it is now."""
     folder = sweeps.find_same(wanted, name)
-    kept = folder.read().code if folder else None
-    if folder and kept and (now := snapshot_of(wanted.jobs[0], wanted.cwd)) and now.code.digest != kept:
-        if name is None and _has_only_failed(folder):
-            tell(f"The runs of {folder.name} failed and the code has changed since, so this is a new sweep.")
-        else:
-            tell(
-                f"The code has changed since {folder.name} began, and it keeps to the code that it began with. "
-                "To sweep today's code, give a new --name."
-            )
-            return folder
-    elif folder:
+    if folder and _goes_on(folder, wanted, name is not None, tell):
         return folder
     notices: list[str] = []
     with QueueDir().locked():

@@ -1,5 +1,7 @@
 """How far a sweep has come: which job is next, which are running, and what a search makes of their results."""
 
+import shlex
+import sys
 from collections import deque
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -55,7 +57,7 @@ def require_optuna() -> None:
     from importlib.util import find_spec
 
     if find_spec("optuna") is None:
-        raise UserError("--search needs Optuna, which this installation lacks. Install it: pip install optuna")
+        raise UserError(f"--search needs Optuna. Install it: {shlex.quote(sys.executable)} -m pip install optuna")
 
 
 def unfinished(folder: SweepDir, runs: Runs) -> list[int]:
@@ -73,6 +75,7 @@ class SweepJobs:
         self.folder, self.attempt, self._runs, self._sweep = folder, attempt, runs, folder.read()
         self._study: Study | None = None
         if search := self._sweep.search:
+            require_optuna()  # another installation may have started the queue
             from rlaunch.queue import search as searching
 
             template = self._sweep.jobs[0]

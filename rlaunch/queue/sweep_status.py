@@ -58,7 +58,9 @@ def best_profile(folder: SweepDir) -> Profile | None:
     if not sweep.search or (best := best_trial(sweep.search, trials)) is None:
         return None
     profile = load.amend(sweep.jobs[0], as_overrides(trials[best].drawn))
-    return replace(profile, seed=None, tensorboard=None, htop=None, notify=NotifySettings())
+    found = " ".join(f"{key}={value}" for key, value in as_settings(trials[best].drawn).items())
+    description = f"The best trial of {folder.name}, with {found}."
+    return replace(profile, description=description, seed=None, tensorboard=None, htop=None, notify=NotifySettings())
 
 
 def read_sweep_status(folder: SweepDir) -> SweepStatus:

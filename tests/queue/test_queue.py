@@ -37,7 +37,8 @@ def test_a_queued_run_waits_keeps_what_it_was_given_and_outlives_a_reboot(cli):
     script = cli.write("project/job.py", "import os\nopen('out', 'a').write('old ' + os.environ['GIVEN'])")
     for name in ("cancelled", "second"):
         queue = ("run", "--queue", *NOHUP, "--name", name, "--", "python", "job.py")
-        assert "queued" in cli.run(*queue, cwd=script.parent, env={"GIVEN": name}).stdout
+        said = cli.run(*queue, cwd=script.parent, env={"GIVEN": name})
+        assert "queued" in said.stdout and f"{name} waits for 1 core (0 free)" in said.stderr
     script.write_text("open('out', 'a').write('new')")
     shown = cli.json("queue")
     assert [(one["name"], one["waits_for"]) for one in shown["waiting"]] == [

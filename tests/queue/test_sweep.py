@@ -12,6 +12,7 @@ from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity
 
 EXAMPLES = REPOSITORY / "examples"
+PATTERN = r"(?P<step>\d+) (?P<value>\d+)"
 # Logs a return of `gain` times the step, and waits from step 4 on while a file `pause<gain>` exists.
 LOGGER = """
 import os, sys, time
@@ -85,6 +86,16 @@ def test_a_command_is_swept_with_the_code_that_it_began_with(cli):
     assert "keeps to the code that it began with" in cli.run(*flags, *command).stderr
     cli.run("clean", "job-sweep", "--yes")
     assert list(cli.home.glob("runs/*")) == list(cli.home.glob("sweeps/*")) == []
+
+
+def test_the_same_command_starts_anew_once_a_bug_that_failed_every_run_is_fixed(cli):
+    cli.write("job.sh", "exit 3")
+    command = ["sweep", "--search", "vars.x=choice(a b)", "--trials", 1, "--set", f"metrics.pattern={PATTERN}"]
+    command += ["--seed", 7, "--", "sh", "job.sh", "{vars.x}", "{seed}"]
+    assert "No trial finished" in cli.refused(*command, code=1)
+    cli.write("job.sh", "echo 1 2")
+    done = cli.run(*command)
+    assert "this is a new sweep" in done.stderr and "Its command: sh job.sh 'a b' 7" in done.stdout
 
 
 def test_a_sweep_goes_on_after_a_shutdown_but_not_after_down(cli):

@@ -13,11 +13,11 @@ SHOWN = 40
 
 
 def _show(status: "QueueStatus") -> None:
-    from rlaunch.queue.needs import gibibytes
+    from rlaunch.queue.needs import size_text
 
     console = output.console()
     console.print(
-        f"{status.host}: {status.free_cores} of {status.cores} cores and {gibibytes(status.free_memory)} of memory "
+        f"{status.host}: {status.free_cores} of {status.cores} cores and {size_text(status.free_memory)} of memory "
         f"are free, with {len(status.live)} live run(s)."
     )
     if not status.waiting:
@@ -26,7 +26,7 @@ def _show(status: "QueueStatus") -> None:
     table = output.table("", "name", "cores", "memory", "GPUs", "waits for", numeric=("", "cores", "memory", "GPUs"))
     for place, one in enumerate(status.waiting[:SHOWN], 1):
         name = one.name + f" ({one.runs_left:,} left)" * (one.kind == "sweep")
-        needs = (str(one.cores), gibibytes(one.memory), f"{one.gpus:.2g}") if one.cores else ("-", "-", "-")
+        needs = (str(one.cores), size_text(one.memory), f"{one.gpus:.2g}") if one.cores else ("-", "-", "-")
         table.add_row(str(place), name, *needs, one.waits_for or "nothing")
     console.print(table)
     if len(status.waiting) > SHOWN:

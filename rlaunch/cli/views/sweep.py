@@ -14,10 +14,9 @@ from rlaunch.config import placeholders
 from rlaunch.config.load import Override
 from rlaunch.config.stored import flatten, public_settings
 from rlaunch.queue import sweep_control
-from rlaunch.queue.order import turns
 from rlaunch.queue.search_space import RETURN, Search
 from rlaunch.queue.store import QueueDir
-from rlaunch.queue.submit import current_room
+from rlaunch.queue.submit import waits_for
 from rlaunch.queue.sweep import Sweep, SweepDir
 from rlaunch.queue.sweep_status import SweepStatus, best_profile, read_sweep_status
 from rlaunch.results import comparison
@@ -91,12 +90,6 @@ def _keep_queue_running(folder: SweepDir) -> None:
             queue.ensure_runner()
 
 
-def _waits_for(folder: SweepDir) -> str | None:
-    queue = QueueDir()
-    mine = (turn for turn in turns(queue.entries(), current_room(queue)) if turn.entry.name == folder.name)
-    return next((turn.waits_for for turn in mine if turn.entry.needs), None)
-
-
 def _look(folder: SweepDir, shown: dict[int, str]) -> None:
     """Report the runs that have ended since the last look."""
     missing = 0
@@ -127,7 +120,7 @@ def await_end(folder: SweepDir, timeout: float | None = None) -> SweepStatus:
             spinner.update(f"{len(states) - going} of {folder.read().total} ended, {going} running")
             if not (going or has_explained) and time.monotonic() - began > SAY_WAITING_AFTER:
                 has_explained = True
-                if lack := _waits_for(folder):
+                if lack := waits_for("sweep", folder.name):
                     output.note(f"{folder.name} waits for {lack}. See `rlaunch queue`.")
             time.sleep(0.3 + len(states) / 2000)
         _look(folder, shown)
@@ -137,12 +130,15 @@ def await_end(folder: SweepDir, timeout: float | None = None) -> SweepStatus:
 
 
 def _best_command(folder: SweepDir) -> str | None:
-    """The command of a script that is the run's only process, with the best values in it."""
+    """The command of a script that is the run's only process, where it can be run as it stands."""
     profile = best_profile(folder)
     if profile is None or len(profile.processes) != 1:
         return None
     (process,) = profile.processes.values()
     values = {f"vars.{name}": value for name, value in profile.vars.items()}
+    values |= {"seed": str(folder.read().jobs[0].seed), "steps": str(profile.steps)}
+    if profile.environ or process.environ or not values.keys() >= set(placeholders.used_by(profile, process)):
+        return None
     return shlex.join(placeholders.fill(word, values) for word in placeholders.split_command(process.command))
 
 
@@ -150,9 +146,11 @@ def _show_search(folder: SweepDir, search: Search, status: SweepStatus) -> None:
     console, sign = output.console(), 1 if search.minimize else -1
     valued = [trial for trial in status.trials if trial.value is not None and trial.state != "failed"]
     valued.sort(key=lambda trial: (trial.state != "finished", sign * (trial.value or 0), trial.step))
-    table = output.table("run", "state", search.metric, "step", *search.space, numeric=(search.metric, "step"))
+    keys = (key.removeprefix("vars.") for key in search.space)
+    table = output.table("trial", "state", search.metric, "step", *keys, numeric=("trial", search.metric, "step"))
     for trial in valued[:SHOWN_TRIALS]:
-        table.add_row(trial.run, trial.state, f"{trial.value:.4g}", f"{trial.step:,}", *trial.settings.values())
+        number = trial.run.rpartition("-")[2]
+        table.add_row(number, trial.state, f"{trial.value:.4g}", f"{trial.step:,}", *trial.settings.values())
     if valued:
         console.print(table)
     for trial in status.trials:
@@ -170,7 +168,7 @@ def finish(status: SweepStatus) -> None:
     """Exits with 1 unless the sweep has finished."""
     if status.state != "finished":
         if not status.left:
-            output.note(f"No trial finished. See why: rlaunch logs {status.trials[0].run}")
+            output.note(f"No trial finished. See why: rlaunch logs {status.trials[-1].run}")
         else:
             output.note(f"{status.left} run(s) did not finish. Try them again: rlaunch sweep {status.name}")
         raise typer.Exit(1)
