@@ -1,0 +1,90 @@
+"""What it costs to follow a script that has logged many scalars, against one that has logged few.
+
+The script logs its backlog at once, and then goes on at `--rate` scalars a second. CPU time is measured from when
+rlaunch has caught up. The backlog of 10 million needs 1 GB of disk.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from common import cpu_seconds, private_home, processes_of, rlaunch
+
+from rlaunch.runs import home
+from rlaunch.runs.script_metrics.events import event_record
+
+TAGS = ["charts/episodic_return", *(f"losses/loss_{number}" for number in range(9))]
+FIRST_STEP = 2**21  # from here to 2**28, a step takes four bytes
+BLOCK_STEPS = 10_000
+
+
+def scalars_at(step: int) -> list[bytes]:
+    summaries = ({"value": [{"tag": tag, "simple_value": 1.5}]} for tag in TAGS)
+    return [event_record(wall_time=time.time(), step=step, summary=summary) for summary in summaries]
+
+
+def log(backlog: int, rate: float) -> None:
+    """The backlog repeats one step's events with other steps. Their checksums are stale, and rlaunch reads none."""
+    records, last = scalars_at(FIRST_STEP), FIRST_STEP + backlog // len(TAGS)
+    block = np.tile(np.frombuffer(b"".join(records), np.uint8), (BLOCK_STEPS, 1))
+    # A step follows the record's header, the time and the field's number.
+    places = np.cumsum([0, *map(len, records[:-1])]) + 12 + 9 + 1
+    with open("events.out.tfevents.benchmark", "wb", buffering=0) as file:
+        for first in range(FIRST_STEP, last, BLOCK_STEPS):
+            steps = np.arange(first, first + BLOCK_STEPS)[:, None]
+            for byte in range(4):
+                block[:, places + byte] = (steps >> 7 * byte) & 0x7F | (0x80 if byte < 3 else 0)
+            file.write(block[: last - first].tobytes())
+        for step in range(last, 2**28):
+            file.write(b"".join(scalars_at(step)))
+            time.sleep(len(TAGS) / rate)
+
+
+def peak_megabytes(process: psutil.Process) -> float:
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def measure(backlog: int, rate: float, seconds: float) -> float:
+    with private_home() as scratch:
+        command = (sys.executable, Path(__file__).resolve(), "--log", backlog, "--rate", rate)
+        flags = ("--json", "-m", "nohup", "--set", f"cwd={scratch}", "--set", "tensorboard=false")
+        began = time.monotonic()
+        run = home.find_run(json.loads(rlaunch("run", *flags, "--", *command))["name"])
+        while not (progress := run.progress.read()) or progress.step < FIRST_STEP + backlog // len(TAGS):
+            if outcome := run.outcome.read():
+                sys.exit(f"The script ended: {outcome.error or outcome.reason}")
+            time.sleep(0.5)
+        keeper, launcher = psutil.Process(run.keeper.require().identity.pid), processes_of(run)["launcher"]
+        start, own, everyone = time.monotonic(), cpu_seconds([keeper]), cpu_seconds(launcher)
+        time.sleep(seconds)
+        elapsed, peak = time.monotonic() - start, peak_megabytes(keeper)
+        print(
+            f"{backlog:>10,} scalars: caught up in {start - began:.0f} s with {own:.1f} CPU-seconds. "
+            f"Then the keeper takes {(cpu_seconds([keeper]) - own) / elapsed:.2%} of a core, "
+            f"and with the supervisor {(cpu_seconds(launcher) - everyone) / elapsed:.2%}, "
+            f"for {(run.progress.require().step - progress.step) * len(TAGS) / elapsed:.0f} scalars a second. "
+            f"Its peak memory is {peak:.1f} MiB."
+        )
+        return peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scalars", type=int, nargs=2, default=[100_000, 10_000_000], metavar=("FEW", "MANY"))
+    parser.add_argument("--rate", type=float, default=200)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--log", type=int, help="be the script, with this backlog")
+    options = parser.parse_args()
+    if options.log is not None:
+        log(options.log, options.rate)
+    few, many = (measure(backlog, options.rate, options.seconds) for backlog in options.scalars)
+    print(f"Memory with many is {many / few:.3f} times that with few.")
+
+
+if __name__ == "__main__":
+    main()
