@@ -20,6 +20,7 @@ COMMANDS = {
     "status": "status:status",
     "top": "top:top",
     "logs": "logs:logs",
+    "label": "label:label",
     "doctor": "doctor:doctor",
     "down": "down:down",
     "wait": "wait:wait",

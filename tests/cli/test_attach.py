@@ -1,21 +1,114 @@
-"""Attaching to a run."""
+"""Attaching to a run: tmux's panes, and the logs where there is no tmux."""
 
+import os
+import shutil
 import subprocess
 
+import psutil
 from harness import RLAUNCH, SLEEP, eventually, python
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlaunch.launch.executors import tmux_layout
+from rlaunch.launch.executors.tmux_layout import Candidate, plan_layout
+from rlaunch.launch.executors.tmux_server import TmuxServer
+
+GREETS = ["sh", "-c", 'echo "I am $RLAUNCH_PROCESS"; exec sleep 600']
 
 
-def test_attach_opens_the_overview_from_inside_tmux(cli, pane):
+def windows(cli):
+    """The panes' names, by window."""
+    found = {}
+    for pane in TmuxServer("-S", cli.status()["tmux_socket"]).panes():
+        found.setdefault(pane.window, []).append(pane.name)
+    return list(found.values())
+
+
+def dashboard_processes(cli):
+    panes = TmuxServer("-S", cli.status()["tmux_socket"]).panes()
+    return psutil.Process(next(int(pane.pid) for pane in panes if pane.name == "overview")).children()
+
+
+def test_with_layout_windows_attach_opens_the_overview_from_inside_tmux(cli, pane):
     cli.write(".tmux.conf", "set -g prefix C-a\nrun-shell 'touch hacked'\n")
-    cli.up(cli.profile(pong=python("print('I am pong'); input()"), **{"pong-2": SLEEP}), mode="tmux", name="é-run")
-    terminal = pane(cli, *RLAUNCH, "attach", env={"HOME": str(cli.folder)})
-    terminal.shows("é-run running", "pong-2", "overview", "C-a d: detach")
+    profile = cli.profile(settings={"layout": "windows"}, pong=GREETS, **{"pong-2": SLEEP})
+    cli.up(profile, mode="tmux", name="é-run")
+    terminal = pane(cli, *RLAUNCH, "attach", size=(200, 50), env={"HOME": str(cli.folder)})
+    terminal.shows("é-run ● running", "overview   pong   pong-2", "C-a d: detach")
     terminal.type("S-Right")
-    terminal.shows("I am pong")
+    eventually(lambda: terminal.screen().startswith("I am pong\n"))
     terminal.type("F12")
     assert terminal.exit_status() == 0 and cli.status("é-run")["state"] == "running"
-    pane(cli, *RLAUNCH, "attach", "é-run", "pong").shows("I am pong")
     assert not (cli.folder / "hacked").exists()
+
+
+def test_panes_stand_beside_the_dashboard_through_resizes_restarts_and_scaling(cli, pane):
+    workers = {"command": GREETS, "count": "{workers}", "restart": "on-failure"}
+    cli.up(cli.profile(server=GREETS, worker=workers), "-w", 2, mode="tmux")
+    alone = [["overview"], ["server"], ["worker-0"], ["worker-1"]]
+    assert windows(cli) == alone and dashboard_processes(cli) == []
+
+    terminal = pane(cli, *RLAUNCH, "attach", size=(200, 50))
+    terminal.shows("run ● running", "─ server ─", "I am server", "─ worker-1 ─", "I am worker-1")
+    server_pid, old = cli.process("server")["pid"], cli.process("worker-0")["pid"]
+    tmux = TmuxServer("-S", cli.status()["tmux_socket"])
+    tmux.call([["kill-pane", "-t", next(it.id for it in tmux.panes() if it.name == "worker-0")]])
+    cli.until_restarted("worker-0", old)
+    eventually(lambda: windows(cli) == [["overview", "server", "worker-0", "worker-1"]])
+    cli.until(lambda status: status["by_name"]["worker-1"]["pid"])
+    old = cli.process("worker-1")["pid"]
+    cli.dir().record("worker-1").read().supervisor.signal(9)  # its pane is replaced, and not the window around it
+    cli.until_restarted("worker-1", old)
+    eventually(lambda: windows(cli) == [["overview", "server", "worker-0", "worker-1"]])
+    cli.run("scale", "--workers", 3)
+    terminal.shows("I am worker-2", "─ worker-2 ─")
+    cli.run("scale", "--workers", 2)
+    terminal.tmux("resize-window", "-x", 80, "-y", 24)
+    eventually(lambda: windows(cli) == [["overview", "server"], ["worker-0"], ["worker-1"]])
+    terminal.shows("run ● running", "I am server")
+
+    terminal.type("q")
+    assert terminal.exit_status() == 0 and cli.process("server")["pid"] == server_pid
+    eventually(lambda: windows(cli) == alone and dashboard_processes(cli) == [])
+
+
+def test_attach_shows_a_process_whole_and_reopens_a_closed_dashboard(cli, pane):
+    cli.up(cli.profile(first=GREETS, second=GREETS), mode="tmux")
+    pane(cli, *RLAUNCH, "attach", size=(200, 50)).shows("─ second ─")
+    whole = pane(cli, *RLAUNCH, "attach", "second", size=(200, 50))
+    eventually(lambda: whole.screen().startswith("I am second\n"))
+    assert windows(cli) == [["overview", "first"], ["second"]]
+    TmuxServer("-S", cli.status()["tmux_socket"]).call([["kill-pane", "-t", "%0"]])
+    pane(cli, *RLAUNCH, "attach", size=(200, 50)).shows("run ● running", "─ first ─", "─ second ─")
+    assert [process["restarts"] for process in cli.status()["processes"]] == [0, 0]
+
+
+@given(st.integers(1, 400), st.integers(1, 150), st.lists(st.booleans(), max_size=30))
+def test_a_layout_fills_its_room_and_leaves_every_pane_readable(width, height, full_screen):
+    wanted = {str(index): Candidate(str(index), kind) for index, kind in enumerate(full_screen)}
+    columns, rows = plan_layout(width, height, list(wanted.values()))
+    assert all(count >= wanted[name].min_rows for name, count in rows.items())
+    if rows and columns:
+        assert sum(rows.values()) == height and width - columns > tmux_layout.MIN_DASHBOARD_COLUMNS
+    elif rows:
+        assert height - sum(rows.values()) >= tmux_layout.MIN_DASHBOARD_ROWS
+
+
+def test_a_large_terminal_shows_the_server_the_first_workers_and_htop():
+    workers = [Candidate(f"worker-{index}") for index in range(8)]
+    layout = plan_layout(200, 48, [Candidate("ps"), workers[0], Candidate("htop", True), *workers[1:]])
+    assert list(layout.rows) == ["ps", *(f"worker-{index}" for index in range(5)), "htop"]
+
+
+def test_a_tmux_without_a_second_status_line_starts_and_attaches(cli, pane):
+    """A stand-in for tmux 2.7, which refuses the options that came with 2.9."""
+    refuses = 'case "$*" in *"status 2"*|*status-format\\[*) echo "bad value: 2" >&2; exit 1;; esac'
+    old = cli.write("old/tmux", f'#!/bin/sh\n{refuses}\nexec {shutil.which("tmux")} "$@"\n')
+    old.chmod(0o755)
+    env = {"PATH": f"{old.parent}{os.pathsep}{cli.env['PATH']}"}
+    cli.up(cli.profile(job=GREETS), mode="tmux", env=env)
+    screen = pane(cli, *RLAUNCH, "attach", env=env).shows("run ● running", "I am job")
+    assert screen.splitlines()[-1].endswith("F12: detach")
 
 
 def test_attach_and_logs_follow_a_nohup_run(cli, pane):

@@ -1,5 +1,7 @@
 """What the terminal shows."""
 
+import re
+
 import pytest
 from harness import RLAUNCH, SLEEP
 from rich.console import Console
@@ -19,10 +21,10 @@ def test_any_number_of_curves_is_drawn(count, is_terminal):
 
 def test_top_fits_80_by_24_and_moves_between_runs(swept, pane):
     terminal = pane(swept, *RLAUNCH, "top")
-    screen = terminal.shows("s-1 finished", "worker-0", "q: quit", "└──")
-    assert screen.startswith("run ") and any("⠀" < character <= "⣿" for character in screen)
+    screen = terminal.shows("s-4 ● finished", "worker-0", "q: quit", "losses", "100%")
+    assert screen.startswith("╭─ runs ") and any("⠀" < character <= "⣿" for character in screen)
     terminal.type("Down")
-    terminal.shows("s-2 finished")
+    terminal.shows("s-3 ● finished")
     terminal.type("q")
     assert terminal.exit_status() == 0
 
@@ -53,5 +55,5 @@ def test_top_shows_a_live_runs_usage_and_latest_error(cli, pane):
     driver = cli.write("tools/nvidia-smi", "#!/bin/sh\necho '37 %, 512 MiB'")
     driver.chmod(0o755)
     terminal = pane(cli, f"PATH={driver.parent}", *RLAUNCH, "top")
-    screen = terminal.shows("run running", "gpu0 37% 512MiB", "latest error: job-27 was killed", "more", "q: quit")
-    assert next(line for line in screen.splitlines() if line.startswith("job-27")).split()[3:][::2] == ["0%", "1"]
+    screen = terminal.shows("run ● running", "gpu0 37% 512MiB", "latest error: job-27 was killed", "more", "q: quit")
+    assert re.search(r"│ job-27 +running +0% cpu +\d+ MiB +1 restart", screen)

@@ -1,36 +1,61 @@
 """`rlaunch status`."""
 
-from rlaunch.cli import options, output
-from rlaunch.common.errors import RunError
+from typing import Annotated
+
+import typer
+
+from rlaunch.cli import listing, options, output, subject
+from rlaunch.common.errors import UserError
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, read_status
 
 
-def readable_statuses() -> list[RunStatus]:
-    statuses = []
-    for run in home.all_runs():
-        try:
-            statuses.append(read_status(run))
-        except RunError as error:
-            output.note(str(error))
-    return statuses
+def _print_as_json(statuses: list[RunStatus], wanted: listing.Filter) -> None:
+    """Scripts expect every field to be true, so a damaged run is only mentioned, unless it is asked for."""
+    for status in statuses:
+        if status.state == listing.DAMAGED:
+            output.note(str(status.reason))
+    output.print_json([status for status in statuses if status.state != listing.DAMAGED or wanted.states])
 
 
-def status(run: options.Run = None, as_json: options.Json = False) -> None:
-    """Show one run's processes and progress, or all runs.
+def status(
+    run: options.Run = None,
+    labels: Annotated[
+        list[str] | None, typer.Option("--label", metavar="TEXT", help="Only runs with this label. Repeatable.")
+    ] = None,
+    states: Annotated[
+        list[str] | None, typer.Option("--state", metavar="STATE", help="Only these, such as live or failed,stopped.")
+    ] = None,
+    newer_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs started within, say, 12h.")] = None,
+    older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs started over, say, 2w ago.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show one run's processes and progress, or list a sweep's runs or all runs, newest first.
 
     \b
     Examples:
       rlaunch status
+      rlaunch status --label baseline --state failed --newer-than 2d
       rlaunch status pong-feudal --json
     """
-    found = readable_statuses() if run is None else read_status(home.find_run(run))
-    if as_json:
-        output.print_json(found)
-    elif not found:
-        print("There are no runs yet. Start one with `rlaunch up PROFILE`.")
-    else:
-        from rlaunch.cli.views import status as status_view
+    from rlaunch.cli.views import status as status_view
 
-        view = status_view.runs_table(found) if isinstance(found, list) else status_view.run_view(found)
-        output.console().print(view)
+    wanted = listing.Filter.parse(labels or [], states or [], newer_than, older_than)
+    found = None if run is None else subject.find(run)
+    if found and not found.sweep:
+        if not wanted.is_empty:
+            raise UserError(f"'{run}' is one run, and filters choose among several. Leave out one or the other.")
+        one = read_status(found.runs()[0])
+        return output.print_json(one) if as_json else output.console().print(status_view.run_view(one))
+    every = [listing.status_or_damaged(each) for each in (found.runs() if found else home.all_runs())]
+    statuses = list(filter(wanted.admits, every))
+    if as_json:
+        _print_as_json(statuses, wanted)
+    elif statuses:
+        from rlaunch.cli.views.run_list import print_runs
+
+        print_runs(listing.newest_first(statuses))
+    elif every:
+        print(f"None of the {len(every)} run(s) fits these filters.")
+    else:
+        print(f"The sweep {run} has no runs yet." if found else status_view.NO_RUNS)

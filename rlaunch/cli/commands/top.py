@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.cli import options
+from rlaunch.cli import options, subject
+from rlaunch.cli.commands.attach import attach_to
 from rlaunch.runs import home
 
 
@@ -13,7 +14,7 @@ def top(
     run: options.Run = None,
     once: Annotated[bool, typer.Option("--once", help="Print one picture and exit, as when piped.")] = False,
 ) -> None:
-    """Show a live dashboard of runs and their processes.
+    """Show a live dashboard of a run, a sweep, or all runs.
 
     \b
     Examples:
@@ -22,8 +23,8 @@ def top(
     """
     from rlaunch.cli.views.dashboard import Dashboard
 
-    dashboard = Dashboard(None if run is None else home.find_run(run))
+    dashboard = Dashboard(home.all_runs if run is None else subject.find(run).runs)
     if once or not (sys.stdin.isatty() and sys.stdout.isatty()):
         dashboard.print_once()
-    else:
-        dashboard.run_until_quit()
+    elif chosen := dashboard.run_until_quit():
+        attach_to(chosen, None)

@@ -1,139 +1,124 @@
-"""`rlaunch top`."""
+"""`rlaunch top`: the list of runs, the chosen one beneath it, and the keys."""
 
-import os
-import select
-import sys
-import termios
+import re
 import time
-import tty
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from rlaunch.cli import output
-from rlaunch.cli.views import curves
+from rlaunch.cli import listing, output
+from rlaunch.cli.views import charts, frame, run_sections
 from rlaunch.cli.views import status as status_view
-from rlaunch.common.errors import RunError
-from rlaunch.machine.gpus import gpu_usage
-from rlaunch.runs import home, metrics
+from rlaunch.cli.views.frame import Section
+from rlaunch.common import keyboard
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import ProcessStatus, RunStatus, read_status
+from rlaunch.runs.status import RunStatus
 
-REFRESH_SECONDS = 2.0
-CURVE_POINTS = 100
-MAX_RUN_ROWS = 4
-MIN_CURVE_ROWS = 8
-_MOVES = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1}
+REFRESH_SECONDS = 1.0
+RESIZE_SECONDS = 0.25
+MAX_BUSY_SHARE = 0.05  # of a core. A long list of runs is read less often
+PIPED_SIZE = (100, 40)
+_KEY = re.compile(rb"\x1b[\[O][ -?]*[@-~]|.", re.DOTALL)
+_MOVES = {b"j": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"k": -1, b"\x1b[A": -1, b"\x1bOA": -1, b"\x1b[6~": 10, b"\x1b[5~": -10}
 
 
-def _line(text: str | Text, style: str = "") -> Text:
-    line = Text(text, style) if isinstance(text, str) else text
-    line.no_wrap, line.overflow = True, "ellipsis"
-    return line
+class Listed(NamedTuple):
+    run: RunDir
+    status: RunStatus
+
+
+def key_hints(hints: dict[str, str]) -> Text:
+    return Text("   ").join(Text.assemble((key, "bold"), f": {does}") for key, does in hints.items())
 
 
 class Dashboard:
-    def __init__(self, run: RunDir | None, can_quit: bool = True) -> None:
-        self._run, self._can_quit = run, can_quit
-        self._console = output.console()
-        self._selected = 0
-        self._programs: dict[int, psutil.Process] = {}
+    def __init__(self, runs: Callable[[], list[RunDir]]) -> None:
+        self._runs, self.console = runs, output.console()
+        self._listed: list[Listed] = []
+        self._chosen: Path | None = None
+        self._next_listing = 0.0
 
-    def _usage(self, pid: int | None) -> tuple[str, str]:
+    def _list(self) -> None:
+        if time.monotonic() >= self._next_listing:
+            began = time.process_time()
+            self._listed = [Listed(run, listing.status_or_damaged(run)) for run in self._runs()]
+            self._listed.sort(key=lambda it: (it.status.state not in listing.LIVE_STATES, -it.status.started))
+            self._next_listing = time.monotonic() + (time.process_time() - began) / MAX_BUSY_SHARE
+
+    @property
+    def _index(self) -> int:
+        """The choice follows its run as the list changes."""
+        return next((index for index, it in enumerate(self._listed) if it.run.path == self._chosen), 0)
+
+    def _move(self, offset: int) -> None:
+        if self._listed:
+            self._chosen = self._listed[min(max(self._index + offset, 0), len(self._listed) - 1)].run.path
+
+    def _runs_section(self, width: int, height: int) -> Section:
+        index, rows = self._index, []
+        first = min(max(index - height // 2, 0), len(self._listed) - height)
+        for position, (_, status) in enumerate(self._listed[first : first + height], first):
+            share, score = status.step / status.steps if status.steps else None, status.mean_return
+            rows.append([
+                Text(status.name[:32], "bold reverse" if position == index else ""),
+                status_view.state_text(status.state),
+                "" if share is None else charts.bar(share, width // 8, output.STATE_STYLES.get(status.state, "")),
+                Text.assemble(charts.short(status.step), (" steps", "dim")) if status.step else "",
+                "" if score is None else Text.assemble(("return ", "dim"), output.number(score)),
+                Text(" ".join(status_view.description(status)), "dim"),
+            ])  # fmt: skip
+        lines = frame.columns(rows, numeric=(3,))
+        for line in lines:
+            line.rstrip()
+        return Section(run_sections.title("runs"), lines, width, f"{index + 1} of {len(self._listed)}")
+
+    def picture(self, width: int, height: int, keys: dict[str, str], is_among_panes: bool = False) -> Text:
+        """Among panes it has tmux's borders for a box, and their output for its own."""
+        self._list()
+        if not self._listed:
+            return Text(status_view.NO_RUNS)
+        self._move(0)
+        width, height = (width - 2, height) if is_among_panes else (width - frame.SIDE_COLUMNS, height - 1)
+        width, bands = max(width, 20), []
+        if len(self._listed) > 1:
+            rows = min(len(self._listed), max(height // 6, height - 40, 1))
+            bands, height = [[self._runs_section(width, rows)]], height - rows - 1
+            keys = keys and keys | {"up/down": "choose a run"}
+        run, status = self._listed[self._index]
         try:
-            if pid:
-                program = self._programs.setdefault(pid, psutil.Process(pid))
-                return f"{program.cpu_percent():.0f}%", f"{program.memory_info().rss / 2**20:,.0f}M"
-        except psutil.Error:
-            pass
-        return "-", "-"
-
-    def _process_table(self, processes: list[ProcessStatus], rows: int) -> list[RenderableType]:
-        numeric = ("pid", "cpu", "memory", "restarts")
-        listing = output.table("process", "state", *numeric, "device", numeric=numeric)
-        shown = processes
-        if len(processes) > rows:
-            shown = sorted(processes, key=lambda p: p.state == "running" and not p.restarts)[: max(rows - 1, 0)]
-        for p in shown:
-            place = " ".join(filter(None, (p.node, p.device)))
-            cells = (str(p.pid or "-"), *self._usage(None if p.node else p.pid), str(p.restarts), place)
-            listing.add_row(_line(p.name[:24]), status_view.state_text(p.state), *cells)
-        hidden = len(processes) - len(shown)
-        return [listing, *[_line(f"and {hidden} more: see `rlaunch status`", "dim")] * bool(hidden)]
-
-    def _details(self, run: RunDir, status: RunStatus, width: int, height: int) -> list[RenderableType]:
-        title = status_view.headline(status) + f"   {status.tensorboard or ''}"
-        head = [_line(title), _line(status_view.progress_line(status))]
-        usage = [] if status.has_ended or status.job else gpu_usage()
-        if status.time_split or usage:
-            head.append(_line("  ".join([status_view.time_split_line(status.time_split or {}), *usage]).strip(), "dim"))
-        trouble = status_view.latest_trouble(status)
-        foot = [_line(f"latest error: {trouble}", "red")] if trouble else []
-        foot += [_line(line, "yellow") for line in status_view.advice(status)[:1]]
-        free = height - len(head) - len(foot) - 1
-        manifest = run.manifest()
-        has_curve = (manifest.built_in or manifest.return_tag) and free > MIN_CURVE_ROWS + 1
-        process_rows = min(len(status.processes), free - (MIN_CURVE_ROWS if has_curve else 0))
-        picture = []
-        if has_curve:
-            rows = metrics.read_sample(run, CURVE_POINTS)
-            curve = [(row.step, row.mean_return) for row in rows if row.mean_return is not None]
-            picture = [curves.draw(self._console, {"": curve}, width, min(free - process_rows, 24))]
-        return [*head, *picture, *self._process_table(status.processes, process_rows), *foot]
-
-    def _listed(self) -> list[tuple[RunDir, RunStatus]]:
-        listed = []
-        for run in [self._run] if self._run else home.all_runs():
-            try:
-                listed.append((run, read_status(run)))
-            except RunError:
-                continue
-        return sorted(listed, key=lambda pair: pair[1].has_ended)
-
-    def render(self, width: int, height: int) -> RenderableType:
-        listed = self._listed()
-        if not listed:
-            return Text("There are no runs yet. Start one with `rlaunch up PROFILE`.")
-        self._selected %= len(listed)
-        run, status = listed[self._selected]
-        parts, keys = [], ["q: quit"] * self._can_quit
-        if len(listed) > 1:
-            count = max(MAX_RUN_ROWS, height - 28)
-            first = max(0, self._selected - count + 1)
-            shown = [other for _, other in listed[first : first + count]]
-            parts, height = [status_view.runs_table(shown, marked=status.name), ""], height - len(shown) - 2
-            keys.append(f"up/down: choose among {len(listed)} runs")
-        footer = [_line("   ".join(keys), "dim")] if keys and self._console.is_terminal else []
-        return Group(*parts, *self._details(run, status, width, height - len(footer)), *footer)
+            bands += run_sections.bands(run, status, width, height, with_output=not is_among_panes)
+        except Exception as error:  # its curve or logs are damaged, and the other runs must stay in reach
+            bands.append(
+                [Section(Text(status.name, "bold"), [Text(f"Its files cannot be read: {error!r}", "red")], width)]
+            )
+        is_ascii = not self.console.encoding.startswith("utf")
+        return frame.draw(bands, width, key_hints(keys), boxed=not is_among_panes, ascii_only=is_ascii)
 
     def print_once(self) -> None:
-        self._can_quit, size = False, (min(self._console.width, 100), 40)
-        self.render(*size)  # CPU use is measured between two looks
+        size = (self.console.width, self.console.height - 1) if self.console.is_terminal else PIPED_SIZE
+        self.picture(*size, keys={})  # CPU use is measured between two looks
         time.sleep(0.3)
-        self._console.print(self.render(*size))
+        self.console.print(self.picture(*size, keys={}))
 
-    def run_until_quit(self) -> None:
-        modes = termios.tcgetattr(sys.stdin)
-        try:
-            tty.setcbreak(sys.stdin)
-            with Live(console=self._console, screen=True, auto_refresh=False) as live:
-                while True:
-                    size = self._console.size
-                    live.update(self.render(*size), refresh=True)
-                    key = self._await_key(size)
-                    if key == b"" or (key == b"q" and self._can_quit):
-                        return
-                    self._selected += _MOVES.get(key or b"", 0)
-        finally:
-            termios.tcsetattr(sys.stdin, termios.TCSADRAIN, modes)
+    def await_keys(self) -> list[bytes]:
+        """No keys, if it is time to draw again."""
+        size, deadline = self.console.size, time.monotonic() + REFRESH_SECONDS
+        while time.monotonic() < deadline and self.console.size == size:
+            if keys := keyboard.read_keys(RESIZE_SECONDS):
+                return _KEY.findall(keys)
+        return []
 
-    def _await_key(self, size: tuple[int, int]) -> bytes | None:
-        """None when it is time to draw again."""
-        for _ in range(8):
-            if select.select([sys.stdin], [], [], REFRESH_SECONDS / 8)[0]:
-                return os.read(sys.stdin.fileno(), 8)
-            if self._console.size != size:
-                break
-        return None
+    def run_until_quit(self) -> RunDir | None:
+        """Returns the run on which Enter was pressed, if that is how it ended."""
+        with keyboard.unbuffered(), Live(console=self.console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(self.picture(*self.console.size, keys={"q": "quit", "enter": "attach"}), refresh=True)
+                for key in self.await_keys():
+                    if keyboard.asks_to_quit(key):
+                        return None
+                    if key in (b"\n", b"\r") and self._listed:
+                        return self._listed[self._index].run
+                    self._move(_MOVES.get(key, 0))

@@ -1,18 +1,43 @@
-"""The first window of a run's tmux session: `top`, which no key closes by accident."""
+"""The dashboard in a run's tmux session. It starts when a client attaches, and exits when the last one has left."""
 
 import os
-import signal
-import time
+from contextlib import suppress
 from pathlib import Path
 
+from rich.live import Live
+
+from rlaunch.cli.views.dashboard import Dashboard
+from rlaunch.common import keyboard
+from rlaunch.common.errors import RunError
+from rlaunch.config.stored import stored_profile
+from rlaunch.launch.executors.tmux_layout import Arranger
+from rlaunch.launch.executors.tmux_server import TmuxServer
+from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ.pop("COLUMNS", None)  # the caller's describe another terminal
-    os.environ.pop("LINES", None)
-    time.sleep(0.5)  # the run's own processes get the CPU first
-    from rlaunch.cli.views.dashboard import Dashboard
 
-    Dashboard(RunDir(Path(os.environ[KEEPER_MARK])), can_quit=False).run_until_quit()
+def show_while_attached(run: RunDir, server: TmuxServer) -> None:
+    arranger, dashboard = Arranger(run, server, os.environ["TMUX_PANE"]), Dashboard(lambda: [run])
+    wants_panes = stored_profile(run).layout == "panes"
+    with keyboard.unbuffered(), Live(console=dashboard.console, screen=True, auto_refresh=False) as live:
+        while (window := arranger.window()).clients:
+            if window.shows_dashboard:
+                has_panes = wants_panes and arranger.arrange(window)
+                live.update(dashboard.picture(*dashboard.console.size, {"q": "detach"}, has_panes), refresh=True)
+            if any(map(keyboard.asks_to_quit, dashboard.await_keys())):
+                server.attempt(["detach-client"])
+        arranger.release()
+
+
+def main() -> None:
+    for name in ("COLUMNS", "LINES"):
+        os.environ.pop(name, None)  # the caller's describe another terminal
+    socket = os.environ["TMUX"].rsplit(",", 2)[0]
+    with suppress(BackendError, RunError):  # the run has ended, or was deleted
+        show_while_attached(RunDir(Path(os.environ[KEEPER_MARK])), TmuxServer("-S", socket))
+    print("\x1b[H\x1b[2JEnter opens the dashboard.")
+
+
+if __name__ == "__main__":
+    main()

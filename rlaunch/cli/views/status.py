@@ -1,13 +1,38 @@
 """A run's status as text."""
 
 import shlex
-from collections.abc import Sequence
+import socket
+import time
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rlaunch.cli.output import STATE_STYLES, duration, number, table
 from rlaunch.runs.status import RunStatus
+
+NO_RUNS = "There are no runs yet. Start one with `rlaunch run -- COMMAND` or `rlaunch up PROFILE`."
+
+
+def other_host(status: RunStatus) -> str | None:
+    return status.host if status.host != socket.gethostname() else None
+
+
+def start_time(status: RunStatus) -> str:
+    """In local time. A run of another year has its date."""
+    started = time.localtime(status.started)
+    form = "%b %d %H:%M" if started.tm_year == time.localtime().tm_year else "%Y-%m-%d"
+    return time.strftime(form, started) if status.started else ""
+
+
+def description(status: RunStatus) -> list[str]:
+    """What tells the run from others."""
+    return [status.task or status.profile, *status.labels]
+
+
+def cause(status: RunStatus) -> str | None:
+    """Why the run ended or waits, in one line, with the end of its error."""
+    last_line = (status.error or "").strip().rpartition("\n")[2]
+    return ": ".join(filter(None, (status.reason, last_line.strip()))) or None
 
 
 def state_text(state: str) -> Text:
@@ -64,6 +89,10 @@ def run_view(status: RunStatus) -> RenderableType:
         cells = (str(p.pid or "-"), str(p.restarts), exit_code, *[p.node or "-"] * on_cluster)
         processes.add_row(p.name, state_text(p.state), *cells)
     facts = {
+        "task": status.task,
+        "labels": ", ".join(status.labels),
+        "started": start_time(status),
+        "host": other_host(status),
         "game": "  ".join(f"{name} {value:,.2f}" for name, value in status.metrics.items()),
         "time": status.time_split and time_split_line(status.time_split),
         "tensorboard": status.tensorboard,
@@ -77,19 +106,3 @@ def run_view(status: RunStatus) -> RenderableType:
     if status.error:
         parts += ["", Text(status.error, style="red")]
     return Group(*parts, *advice(status))
-
-
-def runs_table(statuses: Sequence[RunStatus], marked: str | None = None) -> RenderableType:
-    numeric = ("step", "steps/s", "return", "left", "restarts")
-    runs = table("run", "state", *numeric, numeric=numeric)
-    for status in statuses:
-        runs.add_row(
-            Text(status.name, style="reverse" if status.name == marked else "", no_wrap=marked is not None),
-            state_text(status.state),
-            f"{status.step:,}",
-            f"{status.steps_per_second:,.0f}",
-            number(status.mean_return),
-            duration(status.seconds_left),
-            str(sum(process.restarts for process in status.processes)),
-        )
-    return runs
