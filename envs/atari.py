@@ -1,12 +1,13 @@
 """Atari games on ale-py's emulator, under the rules that their old and new ids stand for."""
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from PIL import Image
 
+from rlaunch.common.references import import_object
 from rlaunch.envs.base import Array, Game
 from rlaunch.envs.families import ATARI_ID, atari_ids, atari_roms
 from rlaunch.envs.images import shrink
@@ -86,6 +87,16 @@ class AtariGame(Game):
 
     def render(self) -> Array:
         return self._ale.getScreenRGB()
+
+
+def make_gymnasium_env(_name: str, settings: EnvSettings) -> Any:
+    rules = parse_id(settings.id)
+    assert rules
+    skip = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
+    return import_object("ale_py.env:AtariEnv")(
+        rules.rom, frameskip=skip, repeat_action_probability=rules.sticky, max_num_frames_per_episode=MAX_FRAMES,
+        **settings.options,
+    )  # fmt: skip
 
 
 def make_game(_name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:

@@ -123,7 +123,7 @@ class Game:
     actions: int
     action_space: ActionSpace | None = None  # for actions other than 0 to `actions` - 1
     observer: "Observer | None" = None  # what makes a frame of an observation, where the two differ
-    observation: Any = None  # the latest one before that, where the game keeps it
+    observation: Any = None  # the latest one before that; where this is None, `render` gives it
 
     def reset(self) -> Array:
         raise NotImplementedError
@@ -178,7 +178,7 @@ class Env:
     ) -> None:
         self.games, self._max_steps, self._augment = games, max_steps, augment
         first = [game.reset() for game in games]
-        self._width = first[0].shape[-1]
+        self.frame_shape, self._width = first[0].shape, first[0].shape[-1]
         self.observer = observer = games[0].observer
         self.frames = frames if (observer.wants_frames if observer else first[0].ndim == 3) else 1
         self._stack = np.stack([np.tile(frame, self.frames) for frame in first])
@@ -218,6 +218,13 @@ class Env:
         if finals:
             step.final_observations = finals
         return step
+
+    def latest_observation(self, slot: int) -> Any:
+        """As the game itself gives it, before any preprocessing."""
+        if self.observer is None:
+            return self._stack[slot, ..., -self._width :].copy()
+        game = self.games[slot]
+        return game.render() if game.observation is None else game.observation
 
     def close(self) -> None:
         for game in self.games:

@@ -103,10 +103,12 @@ def _minigrid_game(env_id: str) -> str | None:
     return f"minigrid:{match[1]}" if match else None
 
 
+_GYM_GAME, _GYM_ENV = "rlaunch.envs.gym:make_game", "rlaunch.envs.gym:make_gymnasium_env"
 # Gymnasium takes any id, so it comes last.
 FAMILIES = (
     Family(
         name="atari", parse=_atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",), crops=True,
+        make_gymnasium="rlaunch.envs.atari:make_gymnasium_env",
     ),
     Family(
         name="doom", ids=DOOM_IDS, parse=_doom_game, make_game="rlaunch.envs.doom:make_game",
@@ -125,15 +127,15 @@ FAMILIES = (
     ),
     Family(
         name="mujoco", ids=[f"{task}-v{version}" for task in _MUJOCO_TASKS for version in (4, 5)],
-        make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
+        make_game=_GYM_GAME, make_gymnasium=_GYM_ENV, keys=("options", "wrappers"),
         packages=("mujoco", "imageio", "gymnasium"), extra="mujoco", process_bytes=40 * MIB,
     ),
     Family(
-        name="minigrid", parse=_minigrid_game, make_game="rlaunch.envs.minigrid:make_game",
+        name="minigrid", parse=_minigrid_game, make_game="rlaunch.envs.minigrid:make_game", make_gymnasium=_GYM_ENV,
         keys=("options", "wrappers"), packages=("minigrid", "gymnasium"), extra="minigrid",
     ),
     Family(
-        name="gymnasium", parse=str, make_game="rlaunch.envs.gym:make_game", keys=("options", "wrappers"),
+        name="gymnasium", parse=str, make_game=_GYM_GAME, make_gymnasium=_GYM_ENV, keys=("options", "wrappers"),
         packages=("gymnasium",), similar_rewards=False,
     ),
 )  # fmt: skip

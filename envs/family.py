@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -46,6 +46,8 @@ class Family:
     make_game: GameMaker | str | None = None
     # For an emulator that steps many games at once: from the name, the settings, the seeds and the augmentation.
     make_batch: BatchMaker | str | None = None
+    # The same game as a Gymnasium environment, for a user's own loop: from its name and the settings.
+    make_gymnasium: Callable[[str, EnvSettings], Any] | str | None = None
     keys: tuple[str, ...] = ()  # which of `env.options` and `env.wrappers` the maker reads
 
     packages: tuple[str, ...] = ()  # the modules that must be installed

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
@@ -17,6 +18,18 @@ from rlaunch.envs.settings import EnvSettings
 def derive_seeds(count: int, *origin: int) -> list[int]:
     """Independent seeds, so that run 0's second worker never repeats run 1's first."""
     return np.random.SeedSequence(origin).generate_state(count).tolist()
+
+
+def _loaded(maker: Callable[..., Any] | str) -> Callable[..., Any]:
+    return import_object(maker) if isinstance(maker, str) else maker
+
+
+def make_plain_env(settings: EnvSettings, options: dict[str, Any]) -> Any:
+    """A Gymnasium environment with its wrappers and none of rlaunch's preprocessing."""
+    family, name = find_family(settings)
+    if family.make_gymnasium is None:
+        raise UserError(f"rlaunch plays {settings.id} without Gymnasium, so make its environment yourself.")
+    return _loaded(family.make_gymnasium)(name, replace(settings, options=settings.options | options))
 
 
 def make_env(
@@ -41,7 +54,7 @@ def make_env(
     maker = family.make_batch or family.make_game
     if maker is None:
         raise UserError(f"The family '{family.name}' has no maker. Give it `make_game`.")
-    make: Callable[..., Any] = import_object(maker) if isinstance(maker, str) else maker
+    make = _loaded(maker)
     try:
         if family.make_batch:
             env: Env = make(name, settings, seeds, augment)

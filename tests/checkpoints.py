@@ -1,6 +1,7 @@
 """Run folders with one checkpoint of an untrained agent, made without launching anything."""
 
 import shutil
+from unittest.mock import patch
 
 import msgspec
 import torch
@@ -25,7 +26,8 @@ def run_from_elsewhere(folder, profile, *assignments):
     torch.manual_seed(0)
     env = make_env(settings.training_env, [0])
     agent = make_agent(env.spaces, settings.agent)
-    calibrate(agent, env, 0)
+    with patch("rlaunch.train.leader.CALIBRATION_STEPS", 50):
+        calibrate(agent, env, 0)
     env.close()
     with torch.no_grad():
         for weight in agent.parameters():
