@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rlaunch.envs.base import Spaces as Spaces
     from rlaunch.envs.family import Family as Family
     from rlaunch.envs.settings import EnvSettings as EnvSettings
+    from rlaunch.play.policy import load_policy as load_policy
     from rlaunch.results.reading import open_run as open_run
 
 _NAMES = {
@@ -43,6 +44,7 @@ _NAMES = {
     "envs.base": ["Game", "Spaces"],
     "envs.family": ["Family"],
     "envs.settings": ["EnvSettings"],
+    "play.policy": ["load_policy"],
     "results.reading": ["open_run"],
 }
 _MODULES = {name: f"rlaunch.{module}" for module, names in _NAMES.items() for name in names}

@@ -29,6 +29,7 @@ COMMANDS = {
     "clean": "clean:clean",
     "watch": "play:watch",
     "eval": "play:evaluate",
+    "export": "export:export",
     "compare": "compare:compare",
     "sweep": "sweep:sweep",
     "queue": "queue:queue",

@@ -65,7 +65,10 @@ def to_onnx(policy: TrainedPolicy, sample: bool = False) -> tuple[PolicyGraph, b
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(
-        format=str(EXPORT_FORMAT), env_id=policy.env_settings.id, agent=policy.agent.settings.name, step=str(policy.step)
+        format=str(EXPORT_FORMAT),
+        env_id=policy.env_settings.id,
+        agent=policy.agent.settings.name,
+        step=str(policy.step),
     )
     return graph, program.model_proto.SerializeToString()
 
