@@ -14,5 +14,6 @@ def shrink(image: Image.Image, size: tuple[int, int], colour: bool = False) -> A
     if image.height % height == 0 and image.width % width == 0:
         image = image.reduce((image.width // width, image.height // height))  # twice as fast as resize
     else:
-        image = image.resize((width, height), Image.Resampling.BOX)
+        # Each pass rounds, and left to itself Pillow orders the two by the shape and by its own version.
+        image = image.resize((width, image.height), Image.Resampling.BOX).resize((width, height), Image.Resampling.BOX)
     return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1)

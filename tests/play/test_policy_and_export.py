@@ -28,9 +28,8 @@ class Everything(gymnasium.Env):
             camera=spaces.Box(0, 255, (3, 50, 60), np.uint8), board=spaces.Box(-1, 3, (4, 4), np.int8),
             more=spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-1, 1, (2,), np.float64)]), text=spaces.Text(5),
         )  # fmt: skip
-        self.action_space = {"box": spaces.Box(2, 9, (2, 1)), "choices": spaces.MultiDiscrete([3, 4], start=[1, 0])}[
-            actions
-        ]
+        kinds = {"box": spaces.Box(2, 9, (2, 1)), "choices": spaces.MultiDiscrete([3, 4], start=[1, 0])}
+        self.action_space = kinds[actions]
 
     def reset(self, seed=None, options=None):
         if seed is not None:

@@ -56,7 +56,7 @@ def export(
         home.choose_run(run, prefer=is_live), "rlaunch.play.export", python, trust, checkpoint=checkpoint,
         greedy=not sample, output=str(file),
     )  # fmt: skip
-    require_modules("Exporting", argv[0], environ, EXPORT_MODULES, "export")
+    require_modules("Exporting", argv[0], environ, EXPORT_MODULES, None)
     with tempfile.NamedTemporaryFile(prefix="rlaunch-export-") as answer:
         run_player([*argv, answer.name], environ, "Exporting")
         result = json.load(answer)
