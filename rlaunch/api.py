@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from rlaunch.algos.agent import Agent as Agent
     from rlaunch.algos.agent import Rollout as Rollout
     from rlaunch.algos.agent import State as State
+    from rlaunch.algos.agent import SynchronousAgent as SynchronousAgent
+    from rlaunch.algos.distributions import SquashedGaussian as SquashedGaussian
     from rlaunch.algos.feudal import FeUdal as FeUdal
     from rlaunch.algos.losses import advantages as advantages
     from rlaunch.algos.losses import critic_loss as critic_loss
@@ -19,8 +21,10 @@ if TYPE_CHECKING:
     from rlaunch.algos.networks import Memory as Memory
     from rlaunch.algos.ppo import PPO as PPO
     from rlaunch.algos.r2d2 import R2D2 as R2D2
+    from rlaunch.algos.replay_buffer import ReplayBuffer as ReplayBuffer
     from rlaunch.algos.settings import AgentSettings as AgentSettings
     from rlaunch.algos.settings import OptimizerSettings as OptimizerSettings
+    from rlaunch.algos.standalone import StandaloneAgent as StandaloneAgent
     from rlaunch.algos.vtrace import VTrace as VTrace
     from rlaunch.envs.actions import ActionSpace as ActionSpace
     from rlaunch.envs.base import Game as Game
@@ -32,13 +36,16 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "algos.a3c": ["A3C"],
-    "algos.agent": ["Agent", "Rollout", "State"],
+    "algos.agent": ["Agent", "Rollout", "State", "SynchronousAgent"],
+    "algos.distributions": ["SquashedGaussian"],
     "algos.feudal": ["FeUdal"],
     "algos.losses": ["advantages", "critic_loss", "policy_loss_and_entropy"],
     "algos.networks": ["Encoder", "Memory"],
     "algos.ppo": ["PPO"],
     "algos.r2d2": ["R2D2"],
+    "algos.replay_buffer": ["ReplayBuffer"],
     "algos.settings": ["AgentSettings", "OptimizerSettings"],
+    "algos.standalone": ["StandaloneAgent"],
     "algos.vtrace": ["VTrace"],
     "envs.actions": ["ActionSpace"],
     "envs.base": ["Game", "Spaces"],

@@ -61,4 +61,5 @@ LOOPS: dict[str, Loop] = {
     "central": Loop(
         Role("actor", "central.actor", "hidden"), Role("learner", "central.learner", "trains", _spare_cores)
     ),
+    "standalone": Loop(Role("worker", "standalone.worker", "trains"), rollout_copies=2, max_workers=1),
 }
