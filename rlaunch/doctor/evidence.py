@@ -1,14 +1,10 @@
 """The recent part of a learning curve."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean, median
 
 from rlaunch.runs.records import Progress
-
-
-def finite_returns(rows: Iterable[Progress]) -> list[float]:
-    return [row.mean_return for row in rows if row.mean_return is not None and math.isfinite(row.mean_return)]
 
 
 class Evidence:
@@ -23,7 +19,7 @@ class Evidence:
         return median(values) if values else None
 
     def recent_return(self) -> float | None:
-        values = finite_returns(self._recent)
+        values = [value for row in self._recent if (value := row.mean_return) is not None and math.isfinite(value)]
         return fmean(values) if values else None
 
     def recent_episodes(self, window: int) -> int:

@@ -1,4 +1,4 @@
-"""Whether a run is learning: which checks its curve gets."""
+"""Whether a built-in agent is learning: which checks its curve gets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -31,10 +31,6 @@ def learning_checks(rows: Sequence[Progress], profile: Profile, inherited: bool)
         yield ok("learning", "too early to judge")
         return
     evidence, can_judge_return = Evidence(rows), math.isfinite(rows[-1].mean_return or 0)
-    if not profile.built_in:
-        if can_judge_return:
-            yield returns.script_return_check(evidence, profile)
-        return
     if can_judge_return and not inherited:
         yield returns.agent_return_check(evidence, profile)
     yield from training.update_checks(evidence, profile, inherited or bool(returns.beats_start(evidence, profile)))

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 from rlaunch.config.schema import Profile
 from rlaunch.doctor.check import Check, ok, warn
-from rlaunch.doctor.evidence import Evidence, finite_returns
+from rlaunch.doctor.evidence import Evidence
 from rlaunch.runs.records import Progress
 
 
@@ -50,14 +49,3 @@ def agent_return_check(evidence: Evidence, profile: Profile) -> Check:
         return ok("return", f"{detail}; too early to judge before {profile.patience_steps:,}")
     fix = "rlaunch sweep PROFILE --grid optimizer.learning_rate=3e-4,1e-3,3e-3  # and check the rewards"
     return warn("return", f"flat: {detail}", fix)
-
-
-def script_return_check(evidence: Evidence, profile: Profile) -> Check:
-    latest, returns = evidence.latest, finite_returns(evidence.rows)
-    if latest.mean_return is None or not returns:
-        return ok("return", "none has been logged yet")
-    early = returns[: max(len(returns) // 10, 2)]
-    detail = f"{latest.mean_return:.2f} lately, against {fmean(early):.2f} at first, after {latest.step:,} steps"
-    if latest.step >= profile.patience_steps and latest.mean_return <= max(early):
-        return warn("return", f"flat: {detail}", "rlaunch logs RUN  # and check the script's settings and rewards")
-    return ok("return", detail)
