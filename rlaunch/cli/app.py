@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.cli import options, output
+from rlaunch.cli import hosts, options, output
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.runs import home
@@ -33,6 +33,8 @@ COMMANDS = {
     "compare": "compare:compare",
     "sweep": "sweep:sweep",
     "queue": "queue:queue",
+    "fetch": "fetch:fetch",
+    "hosts": "hosts:hosts",
     "profile": "profile:profile",
     "profiles": "profiles:profiles",
     "import": "import_file:import_file",
@@ -73,9 +75,11 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in names:
-        command = options.with_flag_groups(import_object(f"rlaunch.cli.commands.{COMMANDS[name]}"))
+        command = hosts.on_any_host(name, import_object(f"rlaunch.cli.commands.{COMMANDS[name]}"))
         # The flags after `run`'s command belong to that command, also with no `--` before it.
-        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+        app.command(name, context_settings={"allow_interspersed_args": name != "run"})(
+            options.with_flag_groups(command)
+        )
     return app
 
 
@@ -85,8 +89,10 @@ def main() -> None:
         from rlaunch.launch.notifier import revive_watchers
 
         revive_watchers()
-    asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # loading only this one saves time
     try:
+        if sys.argv[1:2] == [hosts.OVER_SSH]:
+            hosts.receive()
+        asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # loading only this one saves time
         make_app(asked or COMMANDS)(prog_name="rlaunch")
     except UserError as error:
         output.fail(str(error), error.exit_status)

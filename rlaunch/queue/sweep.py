@@ -85,6 +85,8 @@ class SweepDir:
         self.trials = Record(self.path / "trials.json", Trials, private=True, durable=True)
         self.making = Record(self.path / "making.json", str)  # the name of the run that was made last
         self.code = self.path / "code"
+        # A sweep over several hosts has no runs of its own here, only the copies that came back.
+        self.hosts_file, self.fetched = self.path / "hosts.json", self.path / "fetched"
         self.best_profile = self.path / f"{name}-best.yaml"
         self.first_runner = Record(self.path / "runner.json", FirstRunner)
         self.log, self.hook_log = self.path / "runner.log", self.path / "hooks.log"
@@ -122,14 +124,22 @@ class SweepDir:
     def run_name(self, index: int) -> str:
         return f"{self.name}-{index + 1}"
 
+    @property
+    def is_on_hosts(self) -> bool:
+        return self.hosts_file.exists()
+
     def run(self, index: int) -> RunDir | None:
         """A run that only happens to have one of the sweep's names is not its own."""
+        if self.is_on_hosts:
+            copy = RunDir(self.fetched / self.run_name(index))
+            return copy if copy.outcome.exists() else None
         run = home.listed_run(self.run_name(index))
         return run if run and sweep_of(run) == self.name else None
 
     def runs(self) -> list[RunDir]:
         """Found by their names, so that a sweep whose record is damaged can still be stopped and removed."""
-        numbers = (name.removeprefix(f"{self.name}-") for name in home.names() if name.startswith(f"{self.name}-"))
+        names = [path.name for path in self.fetched.glob("*")] if self.is_on_hosts else home.names()
+        numbers = (name.removeprefix(f"{self.name}-") for name in names if name.startswith(f"{self.name}-"))
         indices = sorted({int(number) - 1 for number in numbers if number.isdecimal()})
         return [run for index in indices if (run := self.run(index))]
 

@@ -46,14 +46,16 @@ def _noting(problems: list[str]) -> Iterator[None]:
 
 def _stop_all() -> None:
     """First whatever could start more runs, since each run that stops makes room for another."""
-    from rlaunch.cli.views.sweep import say_stopped
+    from rlaunch.cli.views.sweep import say_stopped, stop
     from rlaunch.queue import census, sweep, sweep_control
     from rlaunch.queue.store import QueueDir
 
     problems, withdrawn = list[str](), []
     for folder in sweep.live_sweeps():
         with _noting(problems):
-            if not sweep_control.is_elsewhere(folder):
+            if folder.is_on_hosts:
+                stop(folder)
+            elif not sweep_control.is_elsewhere(folder):
                 withdrawn.append((folder, sweep_control.withdraw(folder)))
     for run in list(census.waiting_runs(QueueDir())):
         with _noting(problems):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.cli import listing, options, output, subject
+from rlaunch.cli import hosts, listing, options, output, subject
 from rlaunch.common.errors import UserError
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, read_status
@@ -48,6 +48,7 @@ def status(
         one = read_status(found.runs()[0])
         return output.print_json(one) if as_json else output.console().print(status_view.run_view(one))
     every = [listing.status_or_damaged(each) for each in (found.runs() if found else home.all_runs())]
+    every += [] if found else hosts.remote_statuses()
     statuses = list(filter(wanted.admits, every))
     if as_json:
         _print_as_json(statuses, wanted)

@@ -135,6 +135,9 @@ def sweep(
     flags: options.RunFlags,
     name: Annotated[str | None, typer.Option(help="The runs are NAME-1, NAME-2, ...")] = None,
     parallel: Annotated[int | None, typer.Option(min=1, help="Runs at once. Default: as many as fit.")] = None,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Hand each run to one of these machines, through ssh.")
+    ] = None,
     mode: Annotated[str | None, typer.Option("--mode", "-m", metavar="nohup|tmux|slurm")] = None,
     env_id: options.EnvId = None,
     log_dir: options.LogDir = None,
@@ -173,18 +176,24 @@ def sweep(
         sweep_view.list_jobs(wanted, as_json)
         return
     on_end = flags.on_end if folder else wanted.on_end
-    wanted = wanted if folder else sweep_control.settled(wanted)
+    wanted = wanted if folder or hosts is not None else sweep_control.settled(wanted)
     if stop:
         if not (folder := folder or sweeps.find_same(wanted, name)):
             raise UserError("No sweep has these settings. Give the sweep's name in place of PROFILE.")
         sweep_view.stop(folder)
         return
+    host_names = None
+    if hosts is not None:
+        from rlaunch.remote.sweep import check_on_hosts
+
+        host_names = check_on_hosts(wanted, hosts, output.note)
     if folder is None:
         known = sweeps.find_same(wanted, name)
-        sweep_control.check(wanted, chosen_mode or (sweep_control.stored_mode(known) if known else "nohup"))
+        if not (host_names or (known and known.is_on_hosts)):
+            sweep_control.check(wanted, chosen_mode or (sweep_control.stored_mode(known) if known else "nohup"))
         folder = sweep_control.open_sweep(wanted, name, output.note)
     sweep_control.revise(folder, labels or [], on_end, space.trials, chosen_mode)
-    sweep_view.begin(folder, parallel)
+    sweep_view.begin(folder, parallel, host_names)
     if not detach:
         sweep_view.follow(folder, threshold, as_json, metric)
 

@@ -50,12 +50,16 @@ def list_jobs(sweep: Sweep, as_json: bool) -> None:
         print(number, *(f"{key}={value}" for key, value in job.items()))
 
 
-def begin(folder: SweepDir, parallel: int | None = None) -> None:
+def begin(folder: SweepDir, parallel: int | None = None, hosts: list[str] | None = None) -> None:
     if not (folder.is_running() or read_sweep_status(folder).left):  # so that its hook does not run again
         output.note(f"{folder.name} has no runs left to make.")
         return
-    attempt, name = sweep_control.begin(folder, parallel), folder.name
-    if attempt.queue != QueueDir().name:
+    name = folder.name
+    if hosts or folder.is_on_hosts:
+        from rlaunch.remote import sweep as on_hosts
+
+        on_hosts.begin(folder, hosts, parallel, output.note)
+    elif (attempt := sweep_control.begin(folder, parallel)).queue != QueueDir().name:
         output.note(f"{name} is in the queue of {attempt.queue}. To move it here, stop it and continue it.")
     output.note(
         f"{name} has {folder.read().total} runs, and goes on without this terminal. "
@@ -79,7 +83,12 @@ def say_stopped(folder: SweepDir) -> None:
 
 
 def stop(folder: SweepDir) -> None:
-    sweep_control.stop(folder)
+    if folder.is_on_hosts:
+        from rlaunch.remote import sweep as on_hosts
+
+        on_hosts.stop(folder)
+    else:
+        sweep_control.stop(folder)
     say_stopped(folder)
 
 
@@ -107,6 +116,10 @@ def _look(folder: SweepDir, shown: dict[int, str]) -> None:
 
 
 def await_end(folder: SweepDir, timeout: float | None = None) -> SweepStatus:
+    if folder.is_on_hosts:
+        from rlaunch.cli.views import sweep_on_hosts
+
+        sweep_on_hosts.await_end(folder, timeout)
     shown: dict[int, str] = {}
     began, has_explained = time.monotonic(), False
     with output.console(stderr=True).status("Starting") as spinner:

@@ -1,0 +1,1 @@
+"""Other machines, reached through the user's own `ssh` and `rsync`."""
