@@ -151,7 +151,7 @@ class Forwarder:
         return locate(run)
 
     def _compare(self) -> None:
-        names = []
+        names: list[str] = []
         for name in self._arguments["runs"] or []:
             names += fetch_or_keep(remote, weights=False) if (remote := locate(name)) else [name]
         self._command(**self._arguments | {"runs": names or _all_to_compare()})

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from typing import Literal
 
 from rlaunch.common.errors import RunError
 from rlaunch.remote.hosts import Host
@@ -34,7 +35,7 @@ def copy_run(host: Host, status: RunStatus, copy: RunDir, weights: bool) -> None
         options = [f"--exclude={pattern}" for pattern in left]
         host.connection.receive(status.dir, copy.path, "--delete-delay", "--delay-updates", *options)
         if copy.outcome.read() is None:  # or the copy, which has no processes, would read as failed
-            state = "failed" if status.state == "failed" else "stopped"
+            state: Literal["failed", "stopped"] = "failed" if status.state == "failed" else "stopped"
             reason = status.reason if status.has_ended else f"it was fetched while {status.state} on {host.name}"
             copy.outcome.write(Outcome(state, reason or "", time.time()))
 

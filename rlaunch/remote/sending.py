@@ -86,8 +86,8 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Callable[[str]
         wanted += [Path(os.path.normpath(Path(code.root, name))) for name in (*code.hashes, *tracked)]
     for path in filter(_may_be_secret, named):
         tell(f"{path.name} may hold secrets, so it is not sent. Name the variables in send_environ instead.")
-    for path in _absolute_paths(profiles[0], code):
-        tell(f"{path} is an absolute path, so it means the host's own. A relative one means the copy that is sent.")
+    for word in _absolute_paths(profiles[0], code):
+        tell(f"{word} is an absolute path, so it means the host's own. A relative one means the copy that is sent.")
     paths = list(_within_limits(wanted, tell))
     top = Path(os.path.commonpath([here, *(path.parent for path in paths), *([code.root] if code else [])]))
     for folder in (here, Path(code.root) if code else here):
@@ -115,7 +115,7 @@ def is_shipped(path: Path) -> bool:
 
 def profile_files(path: Path) -> dict[str, str]:
     """A profile that has loaded, and those that it extends, made to find each other in one folder."""
-    files, name = {}, path.name
+    files, name = dict[str, str](), path.name
     while not is_shipped(path):
         lines = document.read_limited(path).splitlines(keepends=True)
         if (reference := _parent_reference(path)) is None:

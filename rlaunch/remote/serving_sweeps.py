@@ -53,8 +53,8 @@ def _run_of(origin: str, ticket: str) -> RunDir | None:
 def _request(job: requests.Job, name: str | None) -> start.Request:
     log_dir = Path(job.log_dir) if job.log_dir else None
     return start.Request(
-        job.profile, job.profile_name, name, job.mode, log_dir,
-        command=[*job.command, _mark(job.ticket)], environ=plan.caller_environ() | job.environ, cwd=job.cwd, labels=job.labels,
+        job.profile, job.profile_name, name, job.mode, log_dir, command=[*job.command, _mark(job.ticket)],
+        environ=plan.caller_environ() | job.environ, cwd=job.cwd, labels=job.labels,
     )  # fmt: skip
 
 
