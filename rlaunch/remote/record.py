@@ -1,7 +1,7 @@
 """What this home remembers of its hosts. Local commands read this, so it imports little."""
 
-import fcntl
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rlaunch.common.errors import RunError
 from rlaunch.runs import home
-from rlaunch.runs.files import Record
+from rlaunch.runs.files import Record, try_lock
 
 HOST_FORMAT = 1
 
@@ -31,11 +31,11 @@ class HostRecord(Struct, kw_only=True):
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Waits for its turn. A file system without locks lets everyone in."""
+    """Waits for its turn."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+    while (lock := try_lock(path)) is None:
+        time.sleep(0.02)
+    with lock:
         yield
 
 
