@@ -17,6 +17,7 @@ from rlaunch.runs.records import Progress
 from rlaunch.runs.status import read_status
 
 REPEATS = 5
+SHELLS = {"tmuxp, login shell": "", "tmuxp, bare shell": "bash --norc --noprofile"}
 
 
 def typical(action: Callable[..., object], *arguments: object) -> float:
@@ -54,16 +55,32 @@ def tmuxp_seconds(tmuxp: str, scratch: Path, count: int, shell: str) -> float:
         time.sleep(0.5)
 
 
+def one_command(tmuxp: str, scratch: Path) -> None:
+    """In turns, so that a change in the machine's speed meets both."""
+    ours, theirs = [], []
+    for _ in range(3 * REPEATS):
+        ours.append(timed(rlaunch, "run", "--", "sleep", 100))
+        rlaunch("down", "--all")
+        time.sleep(0.5)
+        theirs.append([tmuxp_seconds(tmuxp, scratch, 1, shell) for shell in SHELLS.values()])
+    for label, times in zip(SHELLS, zip(*theirs, strict=True), strict=True):
+        report("run -- sleep 100", median(ours), label, median(times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tmuxp", default="tmuxp")
+    parser.add_argument("--quick", action="store_true", help="only time `rlaunch run`")
     options = parser.parse_args()
     with private_home() as scratch:
+        one_command(options.tmuxp, scratch)
+        if options.quick:
+            return
         profile = scratch / "sleepers.yaml"
         profile.write_text("processes: {job: {command: sleep 600, count: '{workers}'}}")
         ten, few, many = (life_cycle(profile, count, repeats) for count, repeats in ((10, REPEATS), (8, 3), (80, 3)))
         report("status", ten["status"], "import torch", typical(subprocess.run, [sys.executable, "-c", "import torch"]))
-        for label, shell in {"tmuxp, login shell": "", "tmuxp, bare shell": "bash --norc --noprofile"}.items():
+        for label, shell in SHELLS.items():
             baseline = median(tmuxp_seconds(options.tmuxp, scratch, 10, shell) for _ in range(3))
             report("10 processes have started", ten["started"], label, baseline)
             report("up has also seen them stay alive", ten["up"], label, baseline)

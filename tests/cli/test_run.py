@@ -2,7 +2,8 @@
 
 import json
 
-from harness import python
+import pytest
+from harness import SLEEP, python
 
 REPORT = "import json, os, sys; json.dump([sys.argv[1:], os.environ['TOKEN']], open('seen', 'w'))"
 
@@ -20,3 +21,14 @@ def test_a_script_needs_neither_dashes_nor_python_and_up_points_here(cli):
     assert "Give the command" in cli.refused("run")
     cli.run("run", "-m", "child", "ppo.py", "--seed", "1")
     assert cli.read("seen") == "['--seed', '1']" and cli.status("ppo")["task"] == "ppo.py"
+
+
+@pytest.mark.parametrize("mode", ["tmux", "nohup"])
+def test_the_keeper_that_starts_early_keeps_the_run_or_leaves(cli, mode):
+    cli.run("run", "-m", mode, "--dry-run", "--", *SLEEP)
+    cli.refused("run", "-m", mode, "--set", "no_such_key=1", "--", *SLEEP)
+    assert cli.leftovers() == []
+    assert cli.json("run", "-m", mode, "--", *SLEEP)["state"] == "running"
+    cli.run("down", "sleep")
+    assert cli.status("sleep")["state"] == "stopped" and cli.leftovers() == []
+    assert "it broke" in cli.run("run", "-m", mode, "--", "sh", "-c", "echo it broke; exit 3", code=1).text
