@@ -45,3 +45,6 @@ def check_trainable(agent: Agent) -> None:
             f"{settings.name} defines `loss`, which the {algorithm.loop} loop never calls. Define `{algorithm.hook}` "
             f"instead, or add --set agent.trains_as={DEFAULT}."
         )
+    inherited = getattr(import_object(algorithm.agent), algorithm.hook)
+    if algorithm.is_base and getattr(type(agent), algorithm.hook) is inherited:
+        raise UserError(f"{settings.name} has no `{algorithm.hook}`, which the {algorithm.loop} loop calls. Define it.")

@@ -112,6 +112,6 @@ class Trained:
         settings = self.env_settings
         if levels:
             settings = replace(settings, procgen=replace(settings.procgen, start_level=levels[0], num_levels=levels[1]))
-        env = make_env(settings, seeds, render)
         torch.manual_seed(seeds[0])  # an environment or a user's agent may draw from it
+        env = make_env(settings, seeds, render)
         return Player(self.agent_for(env), env, seeds[0], self._greedy)
