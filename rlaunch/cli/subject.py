@@ -1,13 +1,15 @@
 """What a name on the command line means: one run, or a sweep's runs."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rlaunch.cli import output
 from rlaunch.common.errors import RunError, UserError, suggest
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
+from rlaunch.runs.status import is_live, read_status
 
 
 class Subject(NamedTuple):
@@ -23,9 +25,10 @@ class Subject(NamedTuple):
 
 
 def find_sweep(name: str) -> Subject | None:
+    """A run of the same name comes first."""
     from rlaunch.queue import sweep
 
-    folder = sweep.existing(name)
+    folder = sweep.named(name)
     return Subject(folder.runs, name, folder.is_running) if folder else None
 
 
@@ -37,6 +40,35 @@ def find(name: str | None) -> Subject:
         if name and (found := find_sweep(name)):
             return found
         raise
+
+
+def best_run(name: str | None) -> RunDir:
+    """For commands that take one run's checkpoint: of a search its best trial, and of a grid the highest return."""
+    if not (found := find(name)).sweep:
+        return found.runs()[0]
+    from rlaunch.queue.sweep import SweepDir
+    from rlaunch.queue.sweep_status import read_sweep_status
+
+    scores = {run.name: read_status(run).mean_return for run in found.runs()}
+    finite = {run: score for run, score in scores.items() if score is not None and math.isfinite(score)}
+    if trial := read_sweep_status(SweepDir(found.sweep)).best:
+        chosen, why = trial.run, "the best trial"
+    elif finite:
+        chosen, why = max(finite, key=lambda run: finite[run]), "the run with the highest return"
+    else:
+        raise UserError(f"No run of the sweep {name} has a return yet. Name one of those in `rlaunch status {name}`.")
+    output.note(f"Taking {chosen}, {why} of the sweep {name}.")
+    return home.find_run(chosen)
+
+
+def live_run(name: str | None) -> RunDir:
+    """For commands that act on one live run: of a sweep, the only one that is going."""
+    if not (found := find(name)).sweep:
+        return found.runs()[0]
+    if len(going := list(filter(is_live, found.runs()))) != 1:
+        choices = f"Name one: {', '.join(run.name for run in going)}." if going else f"See `rlaunch status {name}`."
+        raise UserError(f"The sweep {name} has {len(going)} live runs, and this command takes one. {choices}")
+    return going[0]
 
 
 def process_names(run: RunDir) -> list[str]:

@@ -24,7 +24,7 @@ from rlaunch.machine.python import NoInterpreterError
 from rlaunch.runs import home
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live, read_status
+from rlaunch.runs.status import RunStatus, is_live, read_status
 from rlaunch.runs.trust import is_trusted
 
 DEFAULT_PROFILE = "pong-feudal"
@@ -89,10 +89,14 @@ def _profile_checks(profile: Profile, log_dir: Path | None, mode: str | None) ->
     yield hardware.disk_check(planned.run.path, len(planned.processes))
 
 
-def _run_checks(run: RunDir, changes: list[load.Override], trust: bool) -> Iterator[Check]:
-    status, manifest, profile = read_status(run), run.manifest(), stored_profile(run, with_environ=True)
+def _progress_checks(run: RunDir, status: RunStatus, profile: Profile) -> Iterator[Check]:
     yield from live.state_checks(run, status)
     yield from curve_checks(run, profile) if profile.built_in else script_curve_checks(run, profile, status.has_ended)
+
+
+def _run_checks(run: RunDir, changes: list[load.Override], trust: bool) -> Iterator[Check]:
+    status, manifest, profile = read_status(run), run.manifest(), stored_profile(run, with_environ=True)
+    yield from _progress_checks(run, status, profile)
     specs = [spec for member in manifest.members if (spec := run.spec(member.name).read())]
     if status.state in ("queued", "elsewhere"):
         return
@@ -128,6 +132,12 @@ def _find_run(target: str | None, changes: list[load.Override]) -> RunDir | None
         return None
 
 
+def _with_names(check: Check, names: dict[str, str]) -> Check:
+    """With real names for the words RUN and PROFILE in its fix."""
+    fix = check.fix and re.sub(r"(?<= )(RUN|PROFILE)\b", lambda match: shlex.quote(names[match[0]]), check.fix)
+    return replace(check, fix=fix)
+
+
 def examine(
     target: str | None, changes: list[load.Override], log_dir: Path | None, mode: str | None, trust: bool = False
 ) -> tuple[str, list[Check]]:
@@ -146,8 +156,20 @@ def examine(
             list(_profile_checks(load.load_profile(path, changes), log_dir, mode)),
         )
         names = {"PROFILE": target or DEFAULT_PROFILE}
+    return subject, [_with_names(check, names) for check in checks]
 
-    def fill(fix: str) -> str:
-        return re.sub(r"(?<= )(RUN|PROFILE)\b", lambda match: shlex.quote(names[match[0]]), fix)
 
-    return subject, [replace(check, fix=check.fix and fill(check.fix)) for check in checks]
+def examine_sweep(runs: list[RunDir]) -> list[Check]:
+    """How each run stands and learns. One with no finding gets one line."""
+    checks = []
+    for run in runs:
+        try:
+            found = list(_progress_checks(run, read_status(run), stored_profile(run)))
+            names = {"RUN": run.name, "PROFILE": run.manifest().profile}
+        except UserError as error:
+            checks.append(fail(run.name, str(error), f"rlaunch clean {run.name}"))
+            continue
+        findings = [_with_names(check, names) for check in found if check.status != "ok"]
+        checks += [replace(check, name=f"{run.name} {check.name}") for check in findings]
+        checks += [] if findings else [ok(run.name, found[0].detail)]
+    return checks

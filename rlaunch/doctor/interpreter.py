@@ -20,6 +20,7 @@ from rlaunch.envs.families import family_to_plan_for
 from rlaunch.envs.family import Survey
 from rlaunch.launch.agent_packages import AGENT_PACKAGES
 from rlaunch.machine.python import module_argv
+from rlaunch.runs.marks import RUN_MARK
 from rlaunch.runs.records import Process
 from rlaunch.scripts import probe
 
@@ -49,9 +50,10 @@ def training_modules(profile: Profile) -> list[str]:
 def _run_like(process: Process, argv: list[str]) -> tuple[bool, str, str]:
     """Success, the output, and the last line of errors."""
     cwd = process.cwd if os.path.isdir(process.cwd) else None
+    env = {name: value for name, value in process.env.items() if name != RUN_MARK}  # or it is ended with the run
     try:
         done = subprocess.run(
-            argv, env=process.env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True,
+            argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True,
             errors="replace", timeout=TIMEOUT_SECONDS,
         )  # fmt: skip
     except subprocess.TimeoutExpired:

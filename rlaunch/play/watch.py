@@ -16,6 +16,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
+from rlaunch.common import keyboard
 from rlaunch.common.printable import printable
 from rlaunch.envs.base import Array
 from rlaunch.envs.make import derive_seeds
@@ -76,13 +77,14 @@ def show(played: Iterator[Moment], fps: float) -> None:
                 console.print(Group(as_cells(moment.picture, 80, 23, in_colour=False), moment.caption))
         return
     in_colour = not console.no_color and console.encoding.startswith("utf")
-    with Live(console=console, screen=True, auto_refresh=False) as live:
+    with keyboard.unbuffered(), Live(console=console, screen=True, auto_refresh=False) as live:
         due = time.monotonic()
         for moment in played:
             cells = as_cells(moment.picture, console.width, console.height - 1, in_colour)
             live.update(Group(cells, Text(moment.caption, no_wrap=True)), refresh=True)
             due = max(due + 1 / fps, time.monotonic())
-            time.sleep(max(due - time.monotonic(), 0))
+            if keyboard.asks_to_quit(keyboard.read_keys(max(due - time.monotonic(), 0))):
+                break
     console.print(moment.caption)
 
 

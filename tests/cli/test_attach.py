@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rlaunch.launch.executors import tmux_layout
 from rlaunch.launch.executors.tmux_layout import Candidate, plan_layout
-from rlaunch.launch.executors.tmux_server import TmuxServer
+from rlaunch.launch.executors.tmux_server import TmuxServer, by_name
 
 GREETS = ["sh", "-c", 'echo "I am $RLAUNCH_PROCESS"; exec sleep 600']
 
@@ -83,6 +83,31 @@ def test_attach_shows_a_process_whole_and_reopens_a_closed_dashboard(cli, pane):
     assert [process["restarts"] for process in cli.status()["processes"]] == [0, 0]
 
 
+def test_q_is_typed_to_a_script_and_leaves_from_rlaunchs_own_panes(cli, pane):
+    htop = cli.write("tools/htop", '#!/bin/sh\necho "I am htop"; exec cat\n')
+    htop.chmod(0o755)
+    reads = ["sh", "-c", 'echo ready; read -r line; echo "got $line"; exec sleep 600']
+    env = {"PATH": f"{htop.parent}{os.pathsep}{cli.env['PATH']}"}
+    cli.up(cli.profile(settings={"htop": True}, job=reads), mode="tmux", env=env)
+    terminal, tmux = pane(cli, *RLAUNCH, "attach", size=(200, 50)), TmuxServer("-S", cli.status()["tmux_socket"])
+    terminal.shows("run ● running", "ready", "I am htop")
+    for name, keys in (("job", ["q", "!", "Enter"]), ("htop", ["q"])):
+        terminal.type("S-Down")
+        eventually(lambda name=name: by_name(tmux.panes())[name].is_active)
+        terminal.type(*keys)
+        eventually(lambda: "got q!" in cli.dir().log("job").read_text())
+    assert terminal.exit_status() == 0 and cli.process("htop")["state"] == "running"
+
+
+def test_a_run_that_ends_while_attached_says_how(cli, pane):
+    cli.up(cli.profile(job=GREETS), mode="tmux")
+    terminal = pane(cli, *RLAUNCH, "attach")
+    terminal.shows("run ● running")
+    cli.run("down")
+    assert terminal.exit_status() == 0
+    eventually(lambda: "run stopped" in terminal.screen("-S", "-"))
+
+
 @given(st.integers(1, 400), st.integers(1, 150), st.lists(st.booleans(), max_size=30))
 def test_a_layout_fills_its_room_and_leaves_every_pane_readable(width, height, full_screen):
     wanted = {str(index): Candidate(str(index), kind) for index, kind in enumerate(full_screen)}
@@ -109,6 +134,17 @@ def test_a_tmux_without_a_second_status_line_starts_and_attaches(cli, pane):
     cli.up(cli.profile(job=GREETS), mode="tmux", env=env)
     screen = pane(cli, *RLAUNCH, "attach", env=env).shows("run ● running", "I am job")
     assert screen.splitlines()[-1].endswith("F12: detach")
+
+
+def test_logs_shows_a_bar_as_it_moves_and_q_quits(cli, pane):
+    steps = "for n in 10 60; do printf '\\r%s%% done' $n; until [ -e $n ]; do sleep 0.1; done; done"
+    cli.up(cli.profile(job=["sh", "-c", steps]))
+    terminal = pane(cli, *RLAUNCH, "logs", "-f")
+    terminal.shows("job | 10% done")
+    cli.write("10", "")
+    assert "10%" not in terminal.shows("job | 60% done")
+    terminal.type("q")
+    assert terminal.exit_status() == 0 and cli.status()["state"] == "running"
 
 
 def test_attach_and_logs_follow_a_nohup_run(cli, pane):

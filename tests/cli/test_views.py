@@ -38,6 +38,22 @@ def test_piped_and_no_color_output_is_plain(swept, pane):
         assert ("\x1b[34m" in terminal.screen("-e", "-S", "-")) == is_blue
 
 
+def test_a_sweeps_name_works_where_a_runs_does(swept, pane):
+    names = ["s-1", "s-2", "s-3", "s-4"]
+    statuses = swept.json("status", "s")
+    assert [status["name"] for status in statuses] == names
+    assert swept.json("wait", "s")["finished"] == 4
+    assert list(swept.json("label", "s")) == names
+    assert "s-3 ps | " in swept.run("logs", "s", "-n", 1).stdout.replace("ps       |", "ps |")
+    assert {check["name"].split()[0] for check in swept.json("doctor", "s")["checks"]} == set(names)
+    assert "0 live runs" in swept.refused("scale", "s", "-w", 2)
+    best = max(statuses, key=lambda status: status["mean_return"])["name"]
+    terminal = pane(swept, *RLAUNCH, "watch", "s")
+    terminal.shows(f"{best} at step")
+    terminal.type("q")
+    assert terminal.exit_status() == 0
+
+
 def test_completion_version_and_help(swept):
     def complete(words):
         env = {"_RLAUNCH_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": "2"}

@@ -67,3 +67,5 @@ def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):
     terminal = pane(cli, *RLAUNCH, "attach", "watch")
     terminal.shows("▀▀▀▀", "episode 1")
     assert "8;5;" in terminal.screen("-e") or "8;2;" in terminal.screen("-e")
+    terminal.type("q")
+    assert terminal.exit_status() == 0 and cli.process("watch")["state"] == "running"

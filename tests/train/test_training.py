@@ -57,7 +57,7 @@ def test_the_main_job_on_real_pong(cli, pane):
     assert [(p["name"], p["state"]) for p in status["processes"]] == [(name, "running") for name in names]
     assert status["step"] > 0 and sum(status["time_split"].values()) == pytest.approx(1, abs=0.01)
     terminal = pane(cli, *RLAUNCH, "attach")
-    terminal.shows("run running", "worker-2", "steps/s", "detach")
+    terminal.shows("run ● running", "─ ps ─", "steps/s", "detach")
     terminal.close()
 
     board = status["tensorboard"]

@@ -29,7 +29,7 @@ def attach_to(run: RunDir, process: str | None) -> None:
         # Without TMUX, tmux agrees to open inside another tmux.
         environ = {name: value for name, value in os.environ.items() if name != "TMUX"}
         client = subprocess.run(prepare_attach(run, tmux, process), env=environ)
-        if client.returncode and tmux.server.is_alive():
+        if client.returncode and tmux.server.is_alive() and not run.outcome.path.exists():
             raise RunError("tmux could not open the session here. `rlaunch logs -f` shows the output.")
         deadline = time.monotonic() + CLOSING_SECONDS  # a run's session closes just before the run has ended
         while run.outcome.path.exists() and is_live(run) and time.monotonic() < deadline:

@@ -8,11 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.cli.commands.play import player_command, run_player
 from rlaunch.common.errors import UserError
-from rlaunch.runs import home
-from rlaunch.runs.status import is_live
 
 EXPORT_MODULES = ["onnx", "onnxscript", "onnxruntime"]
 
@@ -53,7 +51,7 @@ def export(
     if file.is_dir() or not os.access(file.parent, os.W_OK):
         raise UserError(f"--output: cannot write {file}. Make its folder, or choose another.")
     argv, environ = player_command(
-        home.choose_run(run, prefer=is_live), "rlaunch.play.export", python, trust, checkpoint=checkpoint,
+        subject.best_run(run), "rlaunch.play.export", python, trust, checkpoint=checkpoint,
         greedy=not sample, output=str(file),
     )  # fmt: skip
     require_modules("Exporting", argv[0], environ, EXPORT_MODULES, None)

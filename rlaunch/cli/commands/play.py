@@ -10,11 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.common.errors import UserError
-from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live
 
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
 
@@ -91,7 +89,7 @@ def evaluate(
     starts = None if start_levels is None else levels.parse_start_levels(start_levels)
     with tempfile.NamedTemporaryFile(prefix="rlaunch-eval-") as answer:
         argv, environ = player_command(
-            home.choose_run(run, prefer=is_live), "rlaunch.play.evaluate", python, trust, episodes=episodes, seed=seed,
+            subject.best_run(run), "rlaunch.play.evaluate", python, trust, episodes=episodes, seed=seed,
             checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
             start_levels=starts, num_levels=num_levels,
         )  # fmt: skip
@@ -105,7 +103,7 @@ def evaluate(
 def watch(
     run: options.Run = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
-    episodes: Annotated[int | None, typer.Option(min=1, help="Default: until Ctrl-C; 1 for a file or pipe.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Default: until q; 1 for a file or pipe.")] = None,
     seed: options.Seed = 0,
     checkpoint: options.Checkpoint = "latest",
     greedy: options.Greedy = False,
@@ -128,7 +126,7 @@ def watch(
     if video and (video.is_dir() or not os.access(video.parent, os.W_OK)):
         raise UserError(f"--video: cannot write {video}. Make its folder, or choose another.")
     argv, environ = player_command(
-        home.choose_run(run, prefer=is_live), "rlaunch.play.watch", python, trust, seed=seed, checkpoint=checkpoint,
+        subject.best_run(run), "rlaunch.play.watch", python, trust, seed=seed, checkpoint=checkpoint,
         episodes=episodes or (1 if video or not sys.stdout.isatty() else None), greedy=greedy, env_id=env_id,
         max_steps=max_steps, fps=fps, output=video and str(video),
     )  # fmt: skip

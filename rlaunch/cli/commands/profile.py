@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from rlaunch.cli import options, output, subject
-from rlaunch.runs import home
 
 
 def profile(
@@ -25,7 +24,7 @@ def profile(
     """
     from rlaunch.doctor.flame import record_flame_graph, record_torch_trace
 
-    chosen, record = home.find_run(run), record_torch_trace if torch else record_flame_graph
+    chosen, record = subject.live_run(run), record_torch_trace if torch else record_flame_graph
     subject.check_process(subject.Subject.of(chosen), process)
     with output.console(stderr=True).status(f"Sampling for {seconds} s"):
         written = record(chosen, process, seconds, options.absolute(path))

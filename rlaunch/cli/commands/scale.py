@@ -2,10 +2,9 @@
 
 import time
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.common.errors import UserError
-from rlaunch.runs import home
-from rlaunch.runs.status import is_live, read_status
+from rlaunch.runs.status import read_status
 
 
 def scale(run: options.Run = None, workers: options.Workers = None) -> None:
@@ -20,7 +19,7 @@ def scale(run: options.Run = None, workers: options.Workers = None) -> None:
 
     if workers is None:
         raise UserError("Say how many workers to have: --workers N.")
-    chosen = home.choose_run(run, prefer=is_live)
+    chosen = subject.live_run(run)
     for notice in scaling.scale(chosen, workers).notices:
         output.note(notice)
     while not (status := read_status(chosen)).has_ended:

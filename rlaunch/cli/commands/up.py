@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlaunch.cli import options, output
+from rlaunch.cli import options, output, subject
 from rlaunch.common.errors import UserError
-from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 
 if TYPE_CHECKING:
@@ -101,7 +100,7 @@ def up(
 
     refuse_a_script(profile)
     path, changes = load.locate(profile), new.overrides(flags, visualise=visualise)
-    origin = None if source is None else home.find_run(source)
+    origin = None if source is None else subject.best_run(source)
     loaded = load.load_profile(path, changes, tell=output.note)
     if origin:
         loaded = warm_start.with_layers_of(origin, loaded, changes, output.note)

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from rlaunch.cli import options, output
-from rlaunch.runs import home
+from rlaunch.cli import options, output, subject
 from rlaunch.runs.status import is_live, read_status
 
 
@@ -15,7 +14,7 @@ def wait(
     timeout: Annotated[float | None, typer.Option(min=0, help="Give up after these seconds; exits 124.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Wait for a run to end. Exits with 1 if it failed.
+    """Wait for a run or a sweep to end. Exits with 1 if it failed.
 
     \b
     Example:
@@ -23,7 +22,12 @@ def wait(
     """
     from rlaunch.cli.views import foreground
 
-    chosen, began = home.choose_run(run, prefer=is_live), time.monotonic()
+    if (found := subject.find(run)).sweep:
+        from rlaunch.cli.views import sweep as sweep_view
+        from rlaunch.queue.sweep import SweepDir
+
+        return sweep_view.wait(SweepDir(found.sweep), timeout, as_json)
+    chosen, began = found.runs()[0], time.monotonic()
     while is_live(chosen):
         if timeout is not None and time.monotonic() - began > timeout:
             output.fail(f"{chosen.name} is still going after {timeout:g} s.", 124)

@@ -8,7 +8,7 @@ from statistics import fmean
 from rich.text import Text
 
 Points = Sequence[tuple[float, float]]
-_BLOCKS = "▁▂▃▄▅▆▇█"
+_BLOCKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _BRAILLE = 0x2800
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # a cell's two columns, from the top
 

@@ -95,7 +95,7 @@ class Arranger:
 
     def _join(self, layout: Layout, panes: list[TmuxPane], dashboard: TmuxPane) -> None:
         titles = "".join(f"#{{?#{{==:#{{pane_pid}},{pane.pid}}},{pane.name},}}" for pane in (dashboard, *panes))
-        hint = f"#{{?#{{==:#{{pane_pid}},{dashboard.pid}}},(q: detach) ,}}"
+        hint = f"#{{?#{{==:#{{pane_pid}},{dashboard.pid}}},#{{?pane_active,(q: detach) ,}},}}"
         border = f" #{{?pane_active,,#[fg=default]}}#[bold]{titles}#[nobold] {hint}"
         commands = [["set", "-w", "-t", self._dashboard, "pane-border-format", border]]
         above, rows = self._dashboard, sum(layout.rows.values())

@@ -82,6 +82,12 @@ class TmuxServer:
         lines = self.call([["list-panes", "-s", "-t", SESSION, "-F", fields]])
         return [_parse_pane(line) for line in lines if line.count("\t") >= len(_PANE_FIELDS) - 1]
 
+    def detach_on_q(self, patterns: list[str]) -> None:
+        """In the panes whose names match. Elsewhere, q is typed as usual."""
+        matches = "".join(f"#{{?#{{m:*{_PANE_MARK}={name} *,#{{pane_start_command}}}},1,}}" for name in patterns)
+        binding = ["bind", "-n", "q", "if-shell", "-F", matches, "detach-client", "send-keys q"]
+        self.attempt(binding if patterns else ["unbind", "-n", "q"])
+
     def separate(self, names: Iterable[str], order: list[str], select: bool = False) -> None:
         """Give each of these panes a window of its own, at its place in `order` if that is free."""
         panes, wanted = self.panes(), set(names)

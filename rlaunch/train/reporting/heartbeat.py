@@ -9,10 +9,11 @@ from rlaunch.runs.rundir import RunDir
 
 INTERVAL_SECONDS = 0.5
 FIRST_LINE_SECONDS, LINE_SECONDS = 2.0, 10.0
+LINE_COLUMNS = 79  # a line that wraps is hard to read in a pane
 
 
 def progress_line(progress: Progress, spent: dict[str, float]) -> str:
-    """The run's progress, and the shares of this process's time since its last line."""
+    """The run's progress, and the largest shares of this process's time since its last line."""
     score = "none yet" if progress.mean_return is None else f"{progress.mean_return:.2f}"
     line = f"step {progress.step:,}  {progress.steps_per_second:,.0f} steps/s  mean return {score}"
     total = sum(spent.values())
@@ -20,6 +21,8 @@ def progress_line(progress: Progress, spent: dict[str, float]) -> str:
     shares = [
         f"{activity} {spent[activity] / total:.0%}" for activity in largest_first if spent[activity] > total / 200
     ]
+    while len(shares) > 1 and len(f"{line}  ({', '.join(shares)})") > LINE_COLUMNS:
+        shares.pop()
     return f"{line}  ({', '.join(shares)})" if shares else line
 
 

@@ -1,0 +1,55 @@
+"""The list of runs, and labels."""
+
+import time
+
+from harness import RLAUNCH, SLEEP, python
+from msgspec.structs import replace
+
+ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m"
+
+
+def ended(cli, name, code, *flags, days_ago=0, exits=0):
+    cli.run("run", "--name", name, "-m", "child", *flags, "--", *python(code), code=exits)
+    manifest = cli.dir(name).manifest()
+    launches = [replace(launch, time=time.time() - days_ago * 86400) for launch in manifest.launches]
+    cli.dir(name).manifest_file.write(replace(manifest, launches=launches))
+
+
+def listed(cli, *flags):
+    return [line.split()[0] for line in cli.run("status", *flags).stdout.splitlines()[1:]]
+
+
+def test_runs_are_listed_newest_first_and_filtered(cli, pane):
+    ended(cli, "a", "pass", "--label", "baseline", days_ago=3)
+    ended(cli, "c", "raise ValueError('no such level')", days_ago=1, exits=1)
+    cli.up(cli.profile(job=SLEEP), "--label", "baseline", "--label", "figure 2", name="b")
+    cli.write(cli.home / "runs/broken/run.json", "{")
+    assert listed(cli) == ["b", "c", "a", "broken"]
+    assert listed(cli, "--label", "baseline") == ["b", "a"]
+    assert listed(cli, "--label", "baseline", "--label", "figure 2") == listed(cli, "--state", "live") == ["b"]
+    assert listed(cli, "--state", "Failed,finished") == ["c", "a"]
+    assert listed(cli, "--newer-than", "2d", "--older-than", "12h") == ["c"]
+    assert "ValueError: no such level" in cli.run("status").stdout.splitlines()[2]
+    pane(cli, *RLAUNCH, "status").shows("started", "task", "figure 2", "no such level")
+    assert "failed" in cli.refused("status", "--state", "faild")
+    assert "90m" in cli.refused("status", "--newer-than", "2")
+
+
+def test_labels_are_added_and_removed_afterwards(cli):
+    ended(cli, "run", "pass", "--label", "first")
+    assert cli.run("label", "run", "[b]é[/b]", "first").stdout == "run: first, [b]é[/b]\n"
+    cli.run("label", "run", "--remove", "first")
+    assert cli.json("status", "run")["labels"] == ["[b]é[/b]"] and "[b]é[/b]" in cli.run("status").stdout
+    assert "no label 'first'" in cli.refused("label", "run", "--remove", "first")
+    assert "one line" in cli.refused("label", "run", "a\nb")
+
+
+def test_no_view_prints_escape_sequences_from_a_runs_files(cli):
+    ended(cli, "run", "raise ValueError('MARK')", "--label", "MARK", exits=1)
+    for path in cli.dir().path.rglob("*.json"):
+        path.write_text(path.read_text().replace("MARK", r"seen\u001b]0;title\u0007\u001b[2J\u009b31m"))
+    log = cli.dir().log(cli.status()["processes"][0]["name"])
+    log.write_text(f"seen{ESCAPES}\n")
+    for command in (["status"], ["status", "run"], ["top"], ["label", "run"], ["logs"], ["doctor", "run"], ["wait"]):
+        text = cli.run(*command, code=None).text
+        assert "seen" in text and not set(text) & set("\x1b\x07\x9b"), command
