@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-# Student's t at 0.975, for 1 to 5 degrees of freedom.
-_SMALL_SAMPLE_T = (12.706, 4.303, 3.182, 2.776, 2.571)
+# Student's t at 0.975, for 1 to 9 degrees of freedom.
+_SMALL_SAMPLE_T = (12.706205, 4.302653, 3.182446, 2.776445, 2.570582, 2.446912, 2.364624, 2.306004, 2.262157)
 
 
 def t_quantile(freedom: int) -> float:
     if freedom <= len(_SMALL_SAMPLE_T):
         return _SMALL_SAMPLE_T[freedom - 1]
-    # The Cornish-Fisher series about the normal quantile, good to 0.002 from here on.
-    return 1.95996 + 2.37227 / freedom + 2.82250 / freedom**2 + 2.55585 / freedom**3
+    # The Cornish-Fisher series about the normal quantile, good to 0.00001 from here on.
+    return 1.959964 + 2.372271 / freedom + 2.822499 / freedom**2 + 2.555850 / freedom**3 + 1.589534 / freedom**4
 
 
 def half_width(values: Sequence[float]) -> float | None:

@@ -84,7 +84,7 @@ def test_the_managers_goal_is_judged_by_the_move_a_horizon_later():
 
 
 def test_confidence_intervals():
-    for freedom, published in {2: 4.303, 6: 2.447, 9: 2.262, 29: 2.045}.items():
-        assert t_quantile(freedom) == pytest.approx(published, abs=0.003)
-    assert half_width([1, 2, 3]) == pytest.approx(4.303 / 3**0.5)
+    for freedom, published in {2: 4.30265, 6: 2.44691, 10: 2.22814, 29: 2.04523}.items():
+        assert t_quantile(freedom) == pytest.approx(published, abs=2e-5)
+    assert half_width([1, 2, 3]) == pytest.approx(4.302653 / 3**0.5)
     assert half_width([1]) is None

@@ -20,7 +20,7 @@ def test_a_sweep_ends_in_a_comparison_with_seeds_grouped(swept):
     assert (learner["runs"], learner["settings"]) == (["s-1", "s-3"], {"optimizer.learning_rate": 0.003})
     finals = [swept.status(name)["mean_return"] for name in learner["runs"]]
     assert learner["final_return"] == pytest.approx(np.mean(finals))
-    assert learner["interval"] == pytest.approx(12.706 * abs(finals[0] - finals[1]) / 2)
+    assert learner["interval"] == pytest.approx(12.706205 * abs(finals[0] - finals[1]) / 2)
     assert (learner["reached"], idler["reached"], idler["steps_to_threshold"]) == (2, 0, None)
     assert 0 < learner["steps_to_threshold"] <= 40_192
 

@@ -57,7 +57,9 @@ def test_smoothing_is_a_centred_mean_over_the_stated_steps():
     assert slope.mean == pytest.approx(slope.steps)
 
 
-@pytest.mark.parametrize("band, half", [("se", 3**-0.5), ("std", 1), ("ci", 4.303 / 3**0.5), ("range", 1), ("none", 0)])
+@pytest.mark.parametrize(
+    "band, half", [("se", 3**-0.5), ("std", 1), ("ci", 4.302653 / 3**0.5), ("range", 1), ("none", 0)]
+)
 def test_each_band_has_its_width(band, half):
     line = plots.mean_line([curve([level, level]) for level in (4, 5, 6)], smooth=0, band=band)
     assert (line.low[0], line.mean[0], line.high[0]) == pytest.approx((5 - half, 5, 5 + half))
