@@ -84,6 +84,8 @@ def on_any_host(name: str, command: Callable[..., None]) -> Callable[..., None]:
         elif where.host_python is not None:
             raise UserError("--host-python names an interpreter on another machine. Add --host NAME, or use --python.")
         else:
+            if name in ("logs", "attach", "top", "label") and _has_hosts():
+                _mention_live_runs(arguments["run"], name)
             command(**arguments)
 
     own = [one.replace(kind=one.KEYWORD_ONLY) for one in inspect.signature(command).parameters.values()]
@@ -108,10 +110,26 @@ def receive() -> None:
         serving.hang_up_with_caller()
 
 
-def remote_statuses() -> list["RunStatus"]:
-    """The runs that this home has started on other machines."""
+def with_remote(statuses: list["RunStatus"], sweep: str | None) -> list["RunStatus"]:
+    """Adds the runs that this home has started on other machines, or those that are live in one sweep."""
     if not _has_hosts():
-        return []
-    from rlaunch.remote.survey import all_statuses
+        return statuses
+    if sweep is None:
+        from rlaunch.remote.survey import all_statuses
 
-    return [status for _, status in all_statuses(output.note)]
+        return statuses + [status for _, status in all_statuses(output.note)]
+    from rlaunch.queue.sweep import SweepDir
+    from rlaunch.remote.sweep import with_live_runs
+
+    return with_live_runs(SweepDir(sweep), statuses, output.note)
+
+
+def _mention_live_runs(name: str | None, command: str) -> None:
+    """Of a sweep over several hosts, only the runs that have ended are on this machine."""
+    from rlaunch.queue import sweep
+
+    if (folder := sweep.named(name)) and folder.is_on_hosts:
+        from rlaunch.remote.sweep import live_runs
+
+        if live := [str(remote) for remote in live_runs(folder).values()]:
+            output.note(f"Its live runs are on their hosts: {', '.join(live)}. Name one: rlaunch {command} {live[0]}")

@@ -25,6 +25,7 @@ from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity, is_alive
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import RunStatus
 
 SPREAD_FORMAT = 1
 STOP_SECONDS = 600
@@ -43,6 +44,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     host: str
     ticket: str
     state: JobState = "live"
+    run: str | None = None  # its name on the host, which adds a number to one that is taken
     unconfirmed: Profile | None = None  # kept until the host has said that it has the run
     launch: str | None = None  # the id under which it last ended
     stop: str | None = None  # why it is to stop
@@ -118,6 +120,25 @@ class HostRuns:
 
 def has_ended(seen: requests.Seen) -> bool:
     return seen.status is None or seen.status.has_ended
+
+
+def live_runs(folder: SweepDir) -> dict[str, survey.Remote]:
+    """Those that are still on their hosts, by their names in the sweep."""
+    placements = sorted(HostRuns(folder).load().placements.items())
+    return {
+        folder.run_name(index): survey.Remote(Host(one.host), one.run)
+        for index, one in placements
+        if one.state == "live" and one.run
+    }
+
+
+def with_live_runs(folder: SweepDir, fetched: list[RunStatus], tell: survey.Tell) -> list[RunStatus]:
+    """The copy of a live run is out of date, so its host is asked."""
+    live = live_runs(folder)
+    wanted = set(map(str, live.values()))
+    asked = [status for remote, status in survey.all_statuses(tell) if str(remote) in wanted] if live else []
+    hosts = {folder.run_name(index): one.host for index, one in HostRuns(folder).load().placements.items()}
+    return [replace(one, host=hosts.get(one.name, one.host)) for one in fetched if one.name not in live] + asked
 
 
 def _variables_of(sweep: Sweep) -> dict[str, str]:

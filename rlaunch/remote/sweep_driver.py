@@ -93,8 +93,9 @@ class Driver:
             if placement.unconfirmed:
                 try:
                     job = self._job(index, placement.unconfirmed, cwd, placement)
-                    _remember(host, [host.ask(requests.StartJob(job), requests.Seen, START_SECONDS)])
-                    changes = {}
+                    seen = host.ask(requests.StartJob(job), requests.Seen, START_SECONDS)
+                    _remember(host, [seen])
+                    changes = {"run": seen.status.name if seen.status else None}
                 except RefusalError as error:
                     self._folder.say(f"{self._folder.run_name(index)} could not start: {error}")
                     # An earlier request may still be on its way, and must not make a run that nobody watches.

@@ -48,7 +48,7 @@ def status(
         one = read_status(found.runs()[0])
         return output.print_json(one) if as_json else output.console().print(status_view.run_view(one))
     every = [listing.status_or_damaged(each) for each in (found.runs() if found else home.all_runs())]
-    every += [] if found else hosts.remote_statuses()
+    every = hosts.with_remote(every, found.sweep if found else None)
     statuses = list(filter(wanted.admits, every))
     if as_json:
         _print_as_json(statuses, wanted)
