@@ -24,6 +24,7 @@ RECONNECT_SECONDS = 5
 # What these make is wanted on this machine: a window, or a file.
 _PLAYED_HERE = ("watch", "export")
 _CHANGE_RUNS = ("down", "clean", "scale", "label")
+_FILTERS = ("labels", "states", "newer_than", "older_than")
 _START_RUNS = ("up", "run", "sweep", "resume")
 
 
@@ -180,7 +181,7 @@ class Forwarder:
             forward = forwarding_starts.doctor if name == "doctor" else forwarding_starts.start
             raise typer.Exit(forward(host, command, arguments | values))
         is_remembered = values.get("run") in host.file.read().runs
-        if name == "status" and is_remembered:
+        if name == "status" and is_remembered and not any(arguments[key] for key in _FILTERS):
             self._show_status(host, values["run"])
         if name == "wait" and is_remembered:
             self._wait(host, command)

@@ -129,7 +129,7 @@ def _mention_live_runs(name: str | None, command: str) -> None:
     from rlaunch.queue import sweep
 
     if (folder := sweep.named(name)) and folder.is_on_hosts:
-        from rlaunch.remote.sweep import live_runs
+        from rlaunch.remote.sweep import runs_on_hosts
 
-        if live := [str(remote) for remote in live_runs(folder).values()]:
+        if live := [str(remote) for remote in runs_on_hosts(folder, only_live=True).values()]:
             output.note(f"Its live runs are on their hosts: {', '.join(live)}. Name one: rlaunch {command} {live[0]}")

@@ -20,6 +20,7 @@ from rlaunch.remote.ssh import UnreachableError
 _PYTHONS = ("python3", "python3.13", "python3.12", "python3.11", "python3.14")
 _IF_RECENT = "import sys; sys.version_info >= (3, 11) or sys.exit(1); print(sys.executable, sys.version.split()[0])"
 _SOURCE = ".local/share/rlaunch/source"
+_PARTS = ("pyproject.toml", "README.md", "rlaunch", "algos", "envs", "profiles", "light")
 
 
 def _own_clone() -> str:
@@ -27,14 +28,15 @@ def _own_clone() -> str:
     folders = [Path(rlaunch.__file__).parent.parent]
     with suppress(PackageNotFoundError, ValueError, KeyError):
         url = json.loads(distribution("rlaunch").read_text("direct_url.json") or "")["url"]
-        folders.append(Path(unquote(urlparse(url).path)))
-    return next((str(folder) for folder in folders if (folder / "pyproject.toml").exists()), "YOUR_CLONE_OF_RLAUNCH")
+        source = Path(unquote(urlparse(url).path))
+        folders += [source, source.parent]  # the light install is made from a folder within the clone
+    clones = (folder for folder in folders if all((folder / part).exists() for part in _PARTS))
+    return str(next(clones, "YOUR_CLONE_OF_RLAUNCH"))
 
 
 def install_command(host: Host, python: str, is_environment: bool) -> str:
     """rlaunch is on no package index, so the clone is copied over. It goes into `python`, or a venv made with it."""
-    parts = ("pyproject.toml", "README.md", "rlaunch", "algos", "envs", "profiles")
-    copy = shlex.join(["tar", "-C", _own_clone(), "--exclude=__pycache__", "-cf", "-", *parts])
+    copy = shlex.join(["tar", "-C", _own_clone(), "--exclude=__pycache__", "-cf", "-", *_PARTS])
     steps = [f"rm -rf {_SOURCE}", f"mkdir -p {_SOURCE}", f"tar -C {_SOURCE} -xf -"]
     if not is_environment:
         steps.append(shlex.join([python, "-m", "venv", USUAL_VENV]))

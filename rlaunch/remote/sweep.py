@@ -122,22 +122,22 @@ def has_ended(seen: requests.Seen) -> bool:
     return seen.status is None or seen.status.has_ended
 
 
-def live_runs(folder: SweepDir) -> dict[str, survey.Remote]:
-    """Those that are still on their hosts, by their names in the sweep."""
+def runs_on_hosts(folder: SweepDir, only_live: bool) -> dict[str, survey.Remote]:
+    """By their names in the sweep."""
     placements = sorted(HostRuns(folder).load().placements.items())
     return {
         folder.run_name(index): survey.Remote(Host(one.host), one.run)
         for index, one in placements
-        if one.state == "live" and one.run
+        if one.run and (one.state == "live" or not only_live)
     }
 
 
 def with_live_runs(folder: SweepDir, fetched: list[RunStatus], tell: survey.Tell) -> list[RunStatus]:
     """The copy of a live run is out of date, so its host is asked."""
-    live = live_runs(folder)
+    live = runs_on_hosts(folder, only_live=True)
     wanted = set(map(str, live.values()))
     asked = [status for remote, status in survey.all_statuses(tell) if str(remote) in wanted] if live else []
-    hosts = {folder.run_name(index): one.host for index, one in HostRuns(folder).load().placements.items()}
+    hosts = {name: remote.host.name for name, remote in runs_on_hosts(folder, only_live=False).items()}
     return [replace(one, host=hosts.get(one.name, one.host)) for one in fetched if one.name not in live] + asked
 
 
