@@ -1,27 +1,33 @@
 version: 1
-description: PPO on MiniGrid's grids of symbols; choose a task with -e. Needs the extra 'minigrid'.
+description: PPO for MiniGrid's grids of symbols; choose a task with -e. Needs the extra 'minigrid'.
 workers: 1
+threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
 steps: 200_000
+return_window: 100
 env:
   id: minigrid:MiniGrid-DoorKey-5x5-v0
   batch: 16
   frames: 1
 agent:
   name: ppo
-  grid_convolutions: [{channels: 16, kernel: 3}]
+  grid_convolutions: [{channels: 16, kernel: 2}, {channels: 16, kernel: 2}]
   dense: [64]
   clip_rewards: false
   trace: true
-  rollout: 128
+  rollout: 64
   gamma: 0.99
   gae_lambda: 0.95
   entropy_weight: 0.01
   value_weight: 0.5
   normalise_advantages: true
   ppo:
-    epochs: 3
-    minibatches: 8
+    epochs: 4
+    minibatches: 4
     value_clip: null
     scale_rewards: false
 optimizer:
+  name: soap
   learning_rate: 1e-3
+  anneal: true
+  beta2: 0.99
+  epsilon: 1e-8

@@ -1,6 +1,7 @@
 version: 1
 description: PPO for any MuJoCo task; choose one with -e. Needs the extra 'mujoco'.
 workers: 1
+threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
 steps: 1_000_000
 env:
   id: HalfCheetah-v5
