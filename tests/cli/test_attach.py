@@ -83,20 +83,14 @@ def test_attach_shows_a_process_whole_and_reopens_a_closed_dashboard(cli, pane):
     assert [process["restarts"] for process in cli.status()["processes"]] == [0, 0]
 
 
-def test_q_is_typed_to_a_script_and_leaves_from_rlaunchs_own_panes(cli, pane):
-    htop = cli.write("tools/htop", '#!/bin/sh\necho "I am htop"; exec cat\n')
-    htop.chmod(0o755)
-    reads = ["sh", "-c", 'echo ready; read -r line; echo "got $line"; exec sleep 600']
-    env = {"PATH": f"{htop.parent}{os.pathsep}{cli.env['PATH']}"}
-    cli.up(cli.profile(settings={"htop": True}, job=reads), mode="tmux", env=env)
+def test_q_is_typed_to_a_script_that_has_the_focus(cli, pane):
+    cli.up(cli.profile(job=["sh", "-c", 'echo ready; read -r line; echo "got $line"; exec sleep 600']), mode="tmux")
     terminal, tmux = pane(cli, *RLAUNCH, "attach", size=(200, 50)), TmuxServer("-S", cli.status()["tmux_socket"])
-    terminal.shows("run ● running", "ready", "I am htop")
-    for name, keys in (("job", ["q", "!", "Enter"]), ("htop", ["q"])):
-        terminal.type("S-Down")
-        eventually(lambda name=name: by_name(tmux.panes())[name].is_active)
-        terminal.type(*keys)
-        eventually(lambda: "got q!" in cli.dir().log("job").read_text())
-    assert terminal.exit_status() == 0 and cli.process("htop")["state"] == "running"
+    terminal.shows("run ● running", "ready", "(q: detach)")
+    terminal.type("S-Down")
+    eventually(lambda: by_name(tmux.panes())["job"].is_active)
+    terminal.type("quit", "Enter")
+    assert "(q: detach)" not in terminal.shows("got quit")
 
 
 def test_a_run_that_ends_while_attached_says_how(cli, pane):

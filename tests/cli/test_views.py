@@ -3,10 +3,12 @@
 import re
 
 import pytest
-from harness import RLAUNCH, SLEEP
+from harness import RLAUNCH, SLEEP, python
 from rich.console import Console
 
 from rlaunch.cli.views import curves
+from rlaunch.runs.script_metrics.sampling import sample_tag
+from rlaunch.runs.script_metrics.store import Store
 
 pytestmark = pytest.mark.xdist_group("judging")
 
@@ -27,6 +29,23 @@ def test_top_fits_80_by_24_and_moves_between_runs(swept, pane):
     terminal.shows("s-3 ● finished")
     terminal.type("q")
     assert terminal.exit_status() == 0
+
+
+def test_top_draws_a_scripts_losses(cli):
+    logs = "\n".join([
+        "from tensorboard.summary import Writer",
+        "writer = Writer('events')",
+        "for step in range(1, 1001):",
+        "    writer.add_scalar('charts/episodic_return', step, step)",
+        "    writer.add_scalar('losses/value_loss', 1000 - step, step)",
+        "writer.close()",
+    ])  # fmt: skip
+    cli.run("run", "--name", "run", "-m", "child", "--", *python(logs))
+    store = Store(cli.dir())
+    points = sample_tag(store, store.read_index(), "losses/value_loss", 100)
+    assert points == [(step, 1000 - step) for step in range(10, 1001, 10)]
+    beside_the_return = [row.split("│")[-2] for row in cli.run("top").stdout.splitlines() if row.count("│") >= 3]
+    assert any("⠀" < character <= "⣿" for character in "".join(beside_the_return))
 
 
 def test_piped_and_no_color_output_is_plain(swept, pane):

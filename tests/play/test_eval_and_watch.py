@@ -5,12 +5,13 @@ import shutil
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from harness import LEAN, RLAUNCH
+from harness import LEAN, RLAUNCH, eventually
 from PIL import Image
 
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Env, Game
+from rlaunch.launch.executors.tmux_server import TmuxServer
 from rlaunch.play.evaluate import play_quotas
 from rlaunch.train.rollout.player import Player
 
@@ -64,8 +65,9 @@ def test_watch_writes_videos_with_no_display(swept):
 
 def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):
     cli.up("pong-a3c", *LEAN, "-w", 1, "--visualise", mode="tmux")
-    terminal = pane(cli, *RLAUNCH, "attach", "watch")
+    terminal, tmux = pane(cli, *RLAUNCH, "attach", "watch"), TmuxServer("-S", cli.status()["tmux_socket"])
     terminal.shows("▀▀▀▀", "episode 1")
     assert "8;5;" in terminal.screen("-e") or "8;2;" in terminal.screen("-e")
+    eventually(lambda: "send-keys q" in "".join(tmux.call([["list-keys"]])))
     terminal.type("q")
     assert terminal.exit_status() == 0 and cli.process("watch")["state"] == "running"

@@ -18,27 +18,26 @@ from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 
 
-def _panes_that_q_leaves(run: RunDir, profile: Profile) -> list[str]:
-    """Those of rlaunch's own programs, where it would do nothing, or end htop for good. Scripts may read keys."""
+def _reads_keys(run: RunDir, profile: Profile) -> bool:
+    """Whether a program may want a q. Among built-in ones it would do nothing, or end htop for good."""
     records = (run.record(member.name).read() for member in run.manifest().members)
-    if any(record and record.state == "debugging" for record in records):
-        return []
-    return ["*"] if profile.built_in else [name for name in ("tb", "htop") if name not in profile.processes]
+    return not profile.built_in or any(record and record.state == "debugging" for record in records)
 
 
 def show_while_attached(run: RunDir, server: TmuxServer) -> None:
     arranger, dashboard = Arranger(run, server, os.environ["TMUX_PANE"]), Dashboard(lambda: [run])
-    profile, bound = stored_profile(run), None
+    profile, q_detaches = stored_profile(run), False
     with keyboard.unbuffered(), Live(console=dashboard.console, screen=True, auto_refresh=False) as live:
         while (window := arranger.window()).clients:
-            if (panes := _panes_that_q_leaves(run, profile)) != bound:
-                server.detach_on_q(bound := panes)
+            if _reads_keys(run, profile) == q_detaches:
+                server.detach_on_q(q_detaches := not q_detaches)
             if window.shows_dashboard:
                 has_panes = profile.layout == "panes" and arranger.arrange(window)
                 live.update(dashboard.picture(*dashboard.console.size, {"q": "detach"}, has_panes), refresh=True)
             if any(map(keyboard.asks_to_quit, dashboard.await_keys())):
                 server.attempt(["detach-client"])
-        server.detach_on_q([])
+        if q_detaches:
+            server.detach_on_q(False)
         arranger.release()
 
 

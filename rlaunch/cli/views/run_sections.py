@@ -15,10 +15,12 @@ from rlaunch.machine.gpus import gpu_usage
 from rlaunch.runs import logs, metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.script_metrics.sampling import sample_tag
+from rlaunch.runs.script_metrics.store import Store
 from rlaunch.runs.status import ProcessStatus, RunStatus
 
 ACCENT = "cyan"
-CURVE_POINTS = 300
+CURVE_POINTS, SCALAR_POINTS = 300, 120
 MIN_CURVE_ROWS, MAX_CURVE_ROWS = 5, 26
 MIN_SPLIT_COLUMNS = 64  # a narrower band holds only its left section
 _FIRST_SCALARS = [re.compile(words, re.IGNORECASE) for words in ("loss", "entropy", "kl|norm|variance")]
@@ -72,7 +74,14 @@ def _scalar_names(scalars: dict[str, float]) -> list[str]:
     return sorted(names, key=lambda name: [not pattern.search(name.rpartition("/")[2]) for pattern in _FIRST_SCALARS])
 
 
-def _losses(latest: dict[str, float], history: list[Progress], width: int, height: int) -> Section:
+def _scalar_curves(run: RunDir, history: list[Progress], names: list[str]) -> list[charts.Points]:
+    """A script's are in its store, and an agent's in the rows of its curve."""
+    if index := (store := Store(run)).read_index():
+        return [sample_tag(store, index, name, SCALAR_POINTS) for name in names]
+    return [[(row.step, row.scalars[name]) for row in history if name in row.scalars] for name in names]
+
+
+def _losses(run: RunDir, latest: dict[str, float], history: list[Progress], width: int, height: int) -> Section:
     """A line for each scalar, or a small curve for each where there is room."""
     names = _scalar_names(latest)
     has_curves = height >= 4 * min(len(names), 4)
@@ -81,8 +90,7 @@ def _losses(latest: dict[str, float], history: list[Progress], width: int, heigh
     labels = [name if endings[ending := name.rpartition("/")[2]] > 1 else ending for name in names]
     label_width = min(max(map(len, labels)), width - 16)
     lines = []
-    for name, label in zip(names, labels, strict=True):
-        points = [(row.step, row.scalars[name]) for row in history if name in row.scalars]
+    for name, label, points in zip(names, labels, _scalar_curves(run, history, names), strict=True):
         value = Text(f"{charts.short(latest[name]):>8}", "bold")
         if has_curves:
             lines.append(frame.fitted(Text(label), width - 8) + value)
@@ -190,7 +198,7 @@ def bands(run: RunDir, status: RunStatus, width: int, height: int, with_output: 
 
     (left, right), result = _halves(width), [[head]]
     if has_curve and right and _scalar_names(latest):
-        result.append([_curve(points, left, curve_rows), _losses(latest, history, right, curve_rows)])
+        result.append([_curve(points, left, curve_rows), _losses(run, latest, history, right, curve_rows)])
     elif has_curve:
         result.append([_curve(points, width, curve_rows)])
     if process_rows > 0 and right and load_rows:

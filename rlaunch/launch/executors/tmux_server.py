@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain, count
 from typing import NamedTuple
 
 from rlaunch.launch.supervision.backend import BackendError
@@ -58,9 +59,9 @@ class TmuxServer:
                 chains.append([])
             chains[-1] += [*(re.sub(";$", r"\;", word) for word in command), ";"]
         output = []
-        for chain in chains:
+        for words in chains:
             try:
-                argv = ["tmux", "-u", *self._options, *chain[:-1]]
+                argv = ["tmux", "-u", *self._options, *words[:-1]]
                 answer = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
             except OSError as error:
                 raise BackendError(f"tmux could not be run: {error}") from None
@@ -82,11 +83,11 @@ class TmuxServer:
         lines = self.call([["list-panes", "-s", "-t", SESSION, "-F", fields]])
         return [_parse_pane(line) for line in lines if line.count("\t") >= len(_PANE_FIELDS) - 1]
 
-    def detach_on_q(self, patterns: list[str]) -> None:
-        """In the panes whose names match. Elsewhere, q is typed as usual."""
-        matches = "".join(f"#{{?#{{m:*{_PANE_MARK}={name} *,#{{pane_start_command}}}},1,}}" for name in patterns)
-        binding = ["bind", "-n", "q", "if-shell", "-F", matches, "detach-client", "send-keys q"]
-        self.attempt(binding if patterns else ["unbind", "-n", "q"])
+    def detach_on_q(self, is_wanted: bool) -> None:
+        """In rlaunch's panes. In one that the user opened, q is typed as usual."""
+        is_ours = f"#{{m:*{_PANE_MARK}=*,#{{pane_start_command}}}}"
+        binding = ["bind", "-n", "q", "if-shell", "-F", is_ours, "detach-client", "send-keys q"]
+        self.attempt(binding if is_wanted else ["unbind", "-n", "q"])
 
     def separate(self, names: Iterable[str], order: list[str], select: bool = False) -> None:
         """Give each of these panes a window of its own, at its place in `order` if that is free."""
@@ -97,9 +98,9 @@ class TmuxServer:
             if sizes[pane.window] == 1:
                 self.attempt(["rename-window", "-t", pane.id, name])
                 continue
-            index = order.index(name) if name in order else -1
-            place = f"{SESSION}:{'' if index in taken or index < 0 else index}"
-            move = ["break-pane", *["-d"] * (not select), "-s", pane.id, "-t", place, "-n", name]
+            places = chain([order.index(name)] if name in order else [], count(len(order)))
+            taken.add(index := next(place for place in places if place not in taken))
+            move = ["break-pane", *["-d"] * (not select), "-s", pane.id, "-t", f"{SESSION}:{index}", "-n", name]
             sizes[pane.window] -= self.attempt(move)
 
 
