@@ -59,12 +59,13 @@ class Host:
 
     def _script(self, *arguments: str) -> str:
         """Runs rlaunch there. ssh starts a shell that has activated no environment, so PATH is the last resort."""
-        words = shlex.join([requests.COMMAND, *arguments])
+        # sh outlives rlaunch, since ssh reports a death by a signal, as after Ctrl-C, just as it does a lost link.
+        words = f"{shlex.join([requests.COMMAND, *arguments])}; exit"
         if self.python:
             check = f'command -v "$p" >/dev/null || exit {NOT_FOUND}'
-            return f'{self.python_variable}; {check}; exec "$p" -P -m rlaunch {words}'
+            return f'{self.python_variable}; {check}; trap : INT; "$p" -P -m rlaunch {words}'
         places = f'"$HOME/{USUAL_VENV}/bin/rlaunch" "$HOME/.local/bin/rlaunch" "$(command -v rlaunch)"'
-        return f'for p in {places}; do [ -x "$p" ] && exec "$p" {words}; done; exit {NOT_FOUND}'
+        return f'trap : INT; for p in {places}; do [ -x "$p" ] || continue; "$p" {words}; done; exit {NOT_FOUND}'
 
     def _stamped(self, request: requests.Request) -> str:
         return requests.encode(replace(request, origin=origin()))

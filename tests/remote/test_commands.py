@@ -83,6 +83,12 @@ def test_runs_are_found_without_the_flag_and_a_silent_host_fails_none(cli, lab, 
     subprocess.run([*server, "detach-client", "-s", "one"], check=True)
     assert terminal.exit_status() == 0
 
+    terminal = pane(cli, *RLAUNCH, "run", "--host", "lab2", "-m", "child", "--", "sh", "-c", "echo up; exec sleep 600")
+    terminal.shows("| up", "Ctrl-C saves")
+    terminal.type("C-c")
+    assert terminal.exit_status() == 130, "and not 255, as for a lost link"
+    lab["lab2"].cli.run("clean", "--yes")
+
     def following():
         return [process for process in lab["lab1"].cli.leftovers(0) if "over-ssh" in process.info["cmdline"]]
 

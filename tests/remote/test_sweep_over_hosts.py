@@ -56,6 +56,7 @@ def test_a_stopped_sweep_goes_on_where_its_runs_are_or_without_a_forgotten_host(
     sweep(cli, lab, seeds=2)
     first = dict(eventually(lambda: len(ledger(cli)) == 2 and ledger(cli)))
     assert sorted(first.values()) == ["lab1", "lab2"], "each host has room for one"
+    eventually(lambda: sorted(status["host"] for status in cli.json("status", "s")) == ["lab1", "lab2"])
     lab["lab2"].link.close()
     assert "lab2 is unreachable" in cli.refused("down", "s", code=1)
     (stopped,) = (status for status in cli.json("status") if status["host"] == "lab1")
@@ -66,3 +67,4 @@ def test_a_stopped_sweep_goes_on_where_its_runs_are_or_without_a_forgotten_host(
     assert [run["state"] for run in cli.json("sweep", "s", "--hosts", "lab1")["runs"]] == ["finished"] * 2
     assert sorted(ledger(cli)[2:]) == [["1", "lab1"], ["2", "lab1"]]
     assert len(lab["lab1"].cli.dir(stopped["name"]).manifest().launches) == 2, "it was resumed, not made again"
+    assert [copy["name"] for copy in cli.json("fetch", "s")] == ["lab1:s-1", "lab1:s-2"]
