@@ -191,6 +191,8 @@ def serve(text: str) -> requests.Command | None:
         request = _understood(text)
         if isinstance(request, requests.Command | requests.StoredCommand):
             return claim(request) if isinstance(request, requests.StoredCommand) else request
+        if isinstance(request, requests.Watch):  # it only waits, which is of no use once its caller has gone
+            hang_up_with_caller()
         answer = requests.Answer(import_object(f"rlaunch.remote.{_HANDLERS[type(request)]}")(request))
     except UserError as error:
         answer = requests.Answer(error=str(error), exit_status=error.exit_status)

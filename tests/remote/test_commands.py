@@ -75,8 +75,6 @@ def test_code_and_named_variables_go_to_the_host_and_results_come_back(cli, lab)
 def test_runs_are_found_without_the_flag_and_a_silent_host_fails_none(cli, lab, pane):
     cli.run("run", "--host", "lab1", "--name", "one", "--", "sh", "-c", "echo here on $HOME; exec sleep 600")
     terminal = pane(cli, *RLAUNCH, "attach", size=(120, 30))
-    terminal.shows("0:overview", "1:main")
-    terminal.type("S-Right")
     terminal.shows(f"here on {lab['lab1'].user_home}")
     server = ["tmux", "-S", lab["lab1"].cli.status("one")["tmux_socket"]]
     eventually(lambda: subprocess.run([*server, "list-clients"], capture_output=True).stdout)

@@ -111,20 +111,20 @@ def main(path: str, run_id: str) -> None:
     if (job := _own_job(run, run_id)) is None:
         return
     try:
-        if not run.outcome.path.exists():
+        if not run.outcome.exists():
             nodes = allocation.nodes_of(job, own=os.environ["SLURMD_NODENAME"])
             used = nodes[: len(run.manifest().nodes)] if job.borrowed else nodes
             start.settle_on(run, used, allocation.core_count(job) * len(used) // len(nodes))
             record = KeeperRecord(Identity.own())
             keeper = Keeper(run, NodeRunners(run, job, record), record)
             keeper.keep(signals)
-            record.interrupted = not run.outcome.path.exists()
+            record.interrupted = not run.outcome.exists()
             keeper.close()
             if signals and record.interrupted:
                 _after_interruption(run, job, keeper, signals[0])
     except UserError as error:
         run.end("failed", str(error))
-    if run.outcome.path.exists():
+    if run.outcome.exists():
         run.forget_secrets()
         run.job.write(replace(job, over=True))
         notifier.note_end(run, linger=True)

@@ -72,7 +72,7 @@ def supervise_node(run: RunDir, node: str, supervisors: SupervisorPool, signals:
     last_read = time.monotonic()
     while not signals:
         try:
-            if run.outcome.path.exists() or (names := _placed_here(run, node)) is None:
+            if run.outcome.exists() or (names := _placed_here(run, node)) is None:
                 return
             supervisors.replace_missing({name: run.record(name).read() for name in names})
             last_read = time.monotonic()

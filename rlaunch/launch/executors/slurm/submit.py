@@ -151,7 +151,7 @@ def _start_in_allocation(run: RunDir, manifest: Manifest, job: Job, environ: Map
             step_argv(job, manifest.nodes[0].name, _head_argv(run, manifest)),
             env=environ, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
         )  # fmt: skip
-    while not jobs.own_steps(job) and not run.outcome.path.exists():
+    while not jobs.own_steps(job) and not run.outcome.exists():
         if step.poll() is not None:
             said = run.keeper_log.read_text(errors="replace")[-2000:].strip()
             hint = "\nBefore Slurm 22.05, steps cannot share GPUs. End the step that holds them." * ("busy" in said)
