@@ -1,5 +1,6 @@
 """From a profile's `env` section to a batch of environments."""
 
+import os
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,7 @@ def make_env(
 
     Many environments draw from Python's or NumPy's global generator, so the first seed seeds those too.
     """
+    os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # or a process that has drawn with pygame ignores SIGTERM
     if seed_globals:
         random.seed(seeds[0])
         np.random.seed(seeds[0] % 2**32)

@@ -161,4 +161,4 @@ def doctor(host: Host, command: requests.Command, arguments: dict[str, Any]) -> 
                 raise UserError(f"On {host.name}: {found.error}")
             subject = f"{found.subject} on {host.name}"
             checks += [replace(check, fix=check.fix and _fix_from_here(host, check.fix)) for check in found.checks]
-    report(subject, checks, arguments["as_json"])
+    report(subject, checks, arguments["as_json"], arguments["verbose"])
