@@ -2,7 +2,7 @@ version: 1
 description: PPO for MiniGrid's grids of symbols; choose a task with -e. Needs the extra 'minigrid'.
 workers: 1
 threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
-steps: 200_000
+steps: 150_000
 return_window: 100
 env:
   id: minigrid:MiniGrid-DoorKey-5x5-v0
