@@ -214,8 +214,8 @@ def find_run(reference: str, even_broken: bool = False) -> RunDir:
         run.manifest()
         return run
     host, colon, name = reference.partition(":")
-    if colon and "/" not in reference and os.path.exists((run := fetched_run(host, name)).manifest_file.path):
-        return run
+    if colon and "/" not in reference and os.path.exists((copy := fetched_run(host, name)).manifest_file.path):
+        return copy
     known = [run.name for run in all_runs()]
     hint = suggest(reference, known) if known else "Start one with `rlaunch up PROFILE`."
     raise NoSuchRunError(f"No run is named '{reference}'. {hint}")

@@ -30,7 +30,10 @@ def test_runs_are_listed_newest_first_and_filtered(cli, pane):
     assert listed(cli, "--state", "Failed,finished") == ["c", "a"]
     assert listed(cli, "--newer-than", "2d", "--older-than", "12h") == ["c"]
     assert "ValueError: no such level" in cli.run("status").stdout.splitlines()[2]
-    pane(cli, *RLAUNCH, "status").shows("started", "task", "figure 2", "no such level")
+    terminal = pane(cli, *RLAUNCH, "status")
+    terminal.shows("figure 2", "no such level")
+    heading = terminal.screen("-S", "-").splitlines()[0]  # tmux scrolls a line away when the command ends
+    assert "started" in heading and "task" in heading
     assert "failed" in cli.refused("status", "--state", "faild")
     assert "90m" in cli.refused("status", "--newer-than", "2")
 
