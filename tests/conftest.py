@@ -10,6 +10,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
+for size in ("COLUMNS", "LINES"):  # readline exports these, and they would overrule a pane's own size
+    os.environ.pop(size, None)
 
 
 def _checked_cli(folder):

@@ -28,7 +28,8 @@ _START = "rlaunch-starts-here"
 _LOST = "the connection was lost"
 _ANNOUNCE = f"echo; echo {_START}"
 # Login shells quote differently (csh and fish most of all), but they agree on this line and on words of letters and %.
-_DECODER = r"""sh -c 'eval "$(printf "$(echo "$0" | tr % "\134")")"'"""
+# Without `exec`, some would stay, die of Ctrl-C, and make that look like a lost link.
+_DECODER = r"""exec sh -c 'eval "$(printf "$(echo "$0" | tr % "\134")")"'"""
 
 
 class UnreachableError(RunError):

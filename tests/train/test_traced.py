@@ -20,7 +20,7 @@ def same(left, right):
 def test_a_shipped_agent_acts_the_same_while_its_weights_change_and_move(name):
     torch.manual_seed(0)
     is_image, calls = not name.startswith("cartpole"), []
-    agent = make_agent(Spaces((40, 40, 3) if is_image else (4,), 6, is_image), profile_with(name).agent)
+    agent = make_agent(Spaces((40, 40, 3) if is_image else (4,), 6), profile_with(name).agent)
 
     def act(observations, starts, *state):
         outputs, after = agent.act(observations, starts, state)
