@@ -1,6 +1,5 @@
 """A3C with an LSTM (Mnih et al. 2016, arXiv 1602.01783)."""
 
-import torch
 from torch import Tensor, nn
 
 from rlaunch.algos import losses
@@ -32,12 +31,12 @@ class A3C(Agent):
         logits, _, state = self(observations[None], starts[None], state)
         return logits[0], state
 
-    @torch.no_grad()
     def _bootstrapped(self, rollout: Rollout) -> Rollout:
         if (spliced := rollout.spliced()) is None:
             return rollout
         _, features, _ = self(spliced.observations, spliced.starts, rollout.state)
-        return rollout.bootstrapped(self.critic(features[spliced.finals]).squeeze(-1), self.settings.gamma)
+        final_values = self.critic(features[spliced.finals]).squeeze(-1)
+        return rollout.bootstrapped(final_values, self.settings.gamma, detach=False)
 
     def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """How far each value is from its target, and what each action is credited with."""
@@ -47,11 +46,14 @@ class A3C(Agent):
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         settings, distribution = self.settings, self.action_distribution
+        decay = settings.gamma * settings.gae_lambda
         logits, features, _ = self(rollout.observations, rollout.starts, rollout.state)
         values = self.critic(features).squeeze(-1)
-        advantage, credit = self._advantages(self._bootstrapped(rollout), logits[:-1].detach(), values.detach())
+        rollout = self._bootstrapped(rollout)
+        advantage, credit = self._advantages(rollout, logits[:-1].detach(), values.detach())
         credit = losses.standardised(credit) if settings.normalise_advantages else credit
         policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit, distribution)
-        value_loss = losses.critic_loss(values, advantage)
+        through_finals = losses.bootstrap_loss(rollout.rewards, advantage, rollout.starts, decay)
+        value_loss = losses.critic_loss(values, advantage) + through_finals
         total = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

@@ -5,7 +5,7 @@ The recurrent state keeps the last `horizon` steps of the manager, oldest first.
 number of steps since its episode began; it masks whatever belongs to an earlier episode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -162,33 +162,37 @@ class FeUdal(Agent):
         game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
         return manager_values, game_values, intrinsic_values
 
-    @torch.no_grad()
-    def _advantages(self, rollout: Rollout, intrinsic: Tensor, values: Sequence[Tensor]) -> list[Tensor]:
-        """One for each of the three critics, in the order of `_values`."""
+    def _critique(
+        self, rollout: Rollout, intrinsic: Tensor, values: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The advantages and the loss of each of the three critics, in the order of `_values`."""
         settings, feudal = self.settings, self.settings.feudal
         gammas = (feudal.manager_gamma, settings.gamma, feudal.intrinsic_gamma)
-        rewarded = [rollout, rollout, rollout.with_rewards(feudal.intrinsic_weight * intrinsic)]
+        rewarded = [rollout, rollout, rollout.with_rewards(feudal.intrinsic_weight * intrinsic.detach())]
         if spliced := rollout.spliced():
             out = self(spliced.observations, spliced.starts, rollout.state)
             earned = intrinsic_rewards(out.latents, out.goals, out.ages, self.horizon)[spliced.finals]
-            rewarded[2].rewards[rollout.truncated] = feudal.intrinsic_weight * earned
+            rewarded[2].rewards[rollout.truncated] = feudal.intrinsic_weight * earned.detach()
             critics = zip(rewarded, self._values(out), gammas, strict=True)
-            rewarded = [own.bootstrapped(final[spliced.finals], gamma) for own, final, gamma in critics]
-        return [
-            losses.advantages(own.rewards, own_values, own.starts[1:], own.truncated, gamma, settings.gae_lambda)
-            for own, own_values, gamma in zip(rewarded, values, gammas, strict=True)
-        ]
+            rewarded = [own.bootstrapped(final[spliced.finals], gamma, detach=False) for own, final, gamma in critics]
+        for own, own_values, gamma in zip(rewarded, values, gammas, strict=True):
+            ends = (own.starts[1:], own.truncated)
+            advantage = losses.advantages(own.rewards, own_values, *ends, gamma, settings.gae_lambda)
+            through_finals = losses.bootstrap_loss(own.rewards, advantage, own.starts, gamma * settings.gae_lambda)
+            yield advantage, losses.critic_loss(own_values, advantage) + through_finals
 
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
         settings, horizon = self.settings, self.horizon
         out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
         goals = out.goals[horizon:]
-        manager_values, game_values, intrinsic_values = values = self._values(out)
+        values = self._values(out)
         alignment = goal_alignment(out.latents[horizon:], goals, out.ages, horizon)
         # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
         intrinsic = intrinsic_rewards(out.latents, out.goals, out.ages, horizon)[1:]
-        manager_advantage, game_advantage, intrinsic_advantage = self._advantages(rollout, intrinsic, values)
+        advantages, value_losses = zip(*self._critique(rollout, intrinsic, values), strict=True)
+        manager_advantage, game_advantage, intrinsic_advantage = advantages
+        manager_value_loss, value_loss, intrinsic_value_loss = value_losses
         credit, manager_credit = game_advantage + intrinsic_advantage, manager_advantage
         if settings.normalise_advantages:
             credit, manager_credit = losses.standardised(credit), losses.standardised(manager_credit)
@@ -198,10 +202,10 @@ class FeUdal(Agent):
         return {
             "policy_loss": policy_loss,
             "entropy": entropy,
-            "value_loss": losses.critic_loss(game_values, game_advantage),
-            "intrinsic_value_loss": losses.critic_loss(intrinsic_values, intrinsic_advantage),
+            "value_loss": value_loss,
+            "intrinsic_value_loss": intrinsic_value_loss,
             "manager_loss": -(manager_credit * alignment).mean(),
-            "manager_value_loss": losses.critic_loss(manager_values, manager_advantage),
+            "manager_value_loss": manager_value_loss,
             "intrinsic_reward": intrinsic.mean(),
             "goal_spread": 1 - goals.detach().mean((0, 1)).norm(),
         }

@@ -112,6 +112,19 @@ def critic_loss(values: Tensor, advantage: Tensor) -> Tensor:
     return (values[:-1].detach() + advantage - values[:-1]).square().mean()
 
 
+def bootstrap_loss(rewards: Tensor, advantage: Tensor, starts: Tensor, decay: float) -> Tensor:
+    """0, with the gradient that `critic_loss` would have through the final values in bootstrapped `rewards`.
+
+    No step begins at a final observation, so its value has no target. Where such observations look like no others,
+    as when they show the time, the critic would chase its own extrapolation without end. This is the residual gradient
+    (Baird 1995) for those values alone. `decay` is gamma lambda.
+    """
+    if not rewards.requires_grad:
+        return rewards.new_zeros(())
+    reached = _accumulate(advantage.flip(0), (decay * ~starts[:-1]).flip(0)).flip(0)
+    return 2 * (reached * (rewards - rewards.detach())).mean()
+
+
 def policy_loss_and_entropy(
     logits: Tensor, actions: Tensor, advantage: Tensor, distribution: Distribution | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -52,13 +52,13 @@ class Rollout(NamedTuple):
         seen = self.rewards if self.game_rewards is None else self.game_rewards
         return self._replace(rewards=rewards, game_rewards=seen)
 
-    def bootstrapped(self, final_values: Tensor, gamma: float) -> "Rollout":
+    def bootstrapped(self, final_values: Tensor, gamma: float, detach: bool = True) -> "Rollout":
         """Each truncated step becomes an ordinary last step with the reward r + gamma V(final observation).
 
         `final_values` is `[N]`, like `final_observations`.
         """
         rewards = self.rewards.clone()
-        rewards[self.truncated] += gamma * final_values.detach()
+        rewards[self.truncated] += gamma * (final_values.detach() if detach else final_values)
         return self.with_rewards(rewards)._replace(truncated=torch.zeros_like(self.truncated), final_observations=None)
 
     def spliced(self) -> Spliced | None:
