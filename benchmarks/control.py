@@ -1,7 +1,7 @@
 """Continuous control: a profile's returns, CPU time and memory, beside Stable-Baselines3 PPO with RL-Zoo3's settings.
 
-A return is the mean of a run's last 20 training episodes, with sampled actions. rlaunch's CPU time is that of all the
-run's processes, start-up included. The peer's is that of its training alone, scaled up if it ran for fewer steps.
+A return is the mean of a run's last `return_window` training episodes, with sampled actions. rlaunch's CPU time is that
+of all the run's processes, start-up included. The peer's is that of its training alone, scaled up to as many steps.
 """
 
 import argparse
@@ -25,6 +25,7 @@ class Result(NamedTuple):
     score: float
     cpu_seconds: float
     worker_mib: float
+    steps: float
 
 
 def train(profile: str, task: str, seed: int, steps: int, settings: list[str]) -> Result:
@@ -38,10 +39,11 @@ def train(profile: str, task: str, seed: int, steps: int, settings: list[str]) -
                 peak = max(peak, *(worker.memory_info().rss for worker in workers))
                 spent |= {p: sum(p.cpu_times()[:2]) for group in processes.values() for p in group}
             time.sleep(0.25)
-        progress = run.progress.require()
-        if progress.step < steps or progress.mean_return is None:
-            sys.exit(f"{task}, seed {seed}, ended early: {read_status(run)}")
-        return Result(progress.mean_return, sum(spent.values()), peak / 2**20)
+        progress, target = run.progress.require(), run.profile.require().get("target_return")
+        has_reached_target = target is not None and progress.mean_return is not None and progress.mean_return >= target
+        if (progress.step < steps and not has_reached_target) or progress.mean_return is None:
+            sys.exit(f"{task}, seed {seed}, ended early: {read_status(run).reason}")
+        return Result(progress.mean_return, sum(spent.values()), peak / 2**20, progress.step)
 
 
 def peer_seconds_per_step(task: str, steps: int) -> float:
@@ -63,9 +65,9 @@ def main() -> None:
         results = []
         for seed in options.seeds:
             results.append(result := train(options.profile, task, seed, options.steps, options.set))
-            figures = f"{result.cpu_seconds:.0f} CPU-s, worker {result.worker_mib:.0f} MiB"
+            figures = f"{result.steps:,} steps, {result.cpu_seconds:.0f} CPU-s, worker {result.worker_mib:.0f} MiB"
             print(f"{task}, seed {seed}: return {result.score:,.2f}, {figures}", flush=True)
-        score, seconds, _ = map(median, zip(*results, strict=True))
+        score, seconds, *_ = map(median, zip(*results, strict=True))
         line = f"{task}: median return {score:,.2f} in {seconds:.0f} CPU-s"
         if options.peer_steps:
             theirs = options.steps * peer_seconds_per_step(task, options.peer_steps)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from rlaunch.launch.supervision import process_tree
 from rlaunch.launch.supervision.anchor import Anchor
 from rlaunch.launch.supervision.keeper_start import KeeperGuard
-from rlaunch.launch.supervision.liveness import touch
+from rlaunch.launch.supervision.liveness import modified, touch
 from rlaunch.launch.supervision.readiness import ReadinessProbe
 from rlaunch.launch.supervision.stopping import OrderlyStop
 from rlaunch.launch.supervision.terminal import Pane, Terminal
@@ -219,6 +219,14 @@ class Supervisor:
         was_killed = code in _KILL_CODES and (had_started or self.record.was_ready)
         return ending or Ending(describe_exit(code), code != 0, KILL_STRIKE if was_killed else 1.0)
 
+    def _hand_over(self) -> None:
+        """Guard the keeper until it has seen our last record, since no one else may be left to replace it."""
+        # The first new pulse may come from a look that began before the record was written.
+        pulses = {modified(self.run.keeper.path)}
+        while self._keeper and len(pulses) < 3 and not self._stop_signal:
+            self._pause(0.1)
+            pulses.add(modified(self.run.keeper.path))
+
     def _goes_on_after(self, ending: Ending) -> bool:
         record, process = self.record, self.process
         if ending.failed:
@@ -234,6 +242,7 @@ class Supervisor:
         if not wanted:
             self.terminal.say(f"{process.name} {record.cause if ending.failed else ending.cause}")
             self._set_state("failed" if ending.failed else "finished")
+            self._hand_over()
             return False
         backoff = min(FIRST_BACKOFF_SECONDS * 2 ** min(max(record.strikes - 1, 0), 10), MAX_BACKOFF_SECONDS)
         self.terminal.say(f"{process.name} {ending.cause}. Restarting in {backoff:.1f} s.")

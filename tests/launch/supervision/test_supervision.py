@@ -103,6 +103,14 @@ def test_a_frozen_supervisor_and_a_frozen_keeper_are_replaced(cli):
     assert not any(identity.is_alive() for identity in frozen)
 
 
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_run_finishes_though_its_keeper_is_lost_as_its_last_process_ends(cli, fault):
+    cli.up(cli.profile(job=python("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")))
+    cli.dir().keeper.read().identity.signal(fault)
+    (cli.folder / "go").touch()
+    assert cli.until(lambda status: status["state"] in ("finished", "failed"))["state"] == "finished"
+
+
 def test_a_killed_tmux_server_stops_the_run_and_status_says_so(cli):
     cli.up(cli.profile(job=python(SAVES_ON_SIGTERM)), mode="tmux")
     cli.dir().tmux.read().server.signal(signal.SIGKILL)
