@@ -2,7 +2,7 @@ version: 1
 description: PPO for MiniGrid's grids of symbols; choose a task with -e. Needs the extra 'minigrid'.
 workers: 1
 threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
-steps: 150_000
+steps: 200_000
 return_window: 100
 env:
   id: minigrid:MiniGrid-DoorKey-5x5-v0
@@ -13,13 +13,14 @@ agent:
   grid_convolutions: [{channels: 16, kernel: 2}, {channels: 16, kernel: 2}]
   dense: [64]
   clip_rewards: false
+  normalise_rewards: true
   trace: true
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.95
   entropy_weight: 0.01
   value_weight: 0.5
-  normalise_advantages: true
+  normalise_advantages: false  # until a reward is found, this would magnify the critic's noise and end exploration
   ppo:
     epochs: 4
     minibatches: 4
@@ -27,7 +28,7 @@ agent:
     scale_rewards: false
 optimizer:
   name: soap
-  learning_rate: 1e-3
+  learning_rate: 2e-3
   anneal: true
   beta2: 0.99
   epsilon: 1e-8

@@ -3,6 +3,8 @@
 from collections import deque
 
 WINDOW_SECONDS = 10.0
+# Workers' first reports arrive together, so a shorter span would give millions of steps a second.
+MIN_SECONDS = 0.25
 
 
 class Throughput:
@@ -25,6 +27,6 @@ class Throughput:
         if not self._round_starts:
             return 0.0
         (start, first_step), (end, last_step) = self._round_starts[0], self._round_starts[-1]
-        if now - end > end - start:  # the first round, or one so slow that it must count
+        if now - end > end - start or end - start < MIN_SECONDS:  # the first round, or one so slow that it must count
             end, last_step = now, step
-        return round((last_step - first_step) / (end - start), 1) if end > start else 0.0
+        return round((last_step - first_step) / (end - start), 1) if end - start >= MIN_SECONDS else 0.0

@@ -193,3 +193,11 @@ def test_the_speed_covers_playing_and_learning_however_long_an_update_takes():
         if now >= 100:
             assert pace.steps_per_second(now, step) == 40
     assert pace.steps_per_second(1200, step) == 7, "in a stall: the 7,000 steps since 200 s"
+
+
+def test_first_reports_that_arrive_together_give_no_speed_yet():
+    pace = Throughput()
+    pace.note_steps(1.0, 500, 0)
+    pace.note_steps(1.0001, 1000, 0)
+    assert pace.steps_per_second(1.0002, 1000) == 0
+    assert pace.steps_per_second(1.5, 2500) == 4000
