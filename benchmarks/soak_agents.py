@@ -23,6 +23,8 @@ SETTINGS = [
 ]
 RECOVERY_LIMIT_SECONDS = 120
 LEARNED_RETURN = 400
+# The faults are spread over at least this many steps. Back to back, they would leave an agent no time to learn.
+LEARNING_STEPS = 300_000
 
 
 def victims(run: RunDir) -> dict[str, list[Identity]]:
@@ -71,6 +73,14 @@ def await_recovery(run: RunDir, struck: list[Identity], full_speed: float) -> tu
     sys.exit(f"No recovery within {RECOVERY_LIMIT_SECONDS} s:\n{rlaunch('status', run.path.name)}")
 
 
+def await_step(run: RunDir, step: float) -> None:
+    deadline = time.monotonic() + RECOVERY_LIMIT_SECONDS
+    while run.progress.require().step < step:
+        if time.monotonic() > deadline:
+            sys.exit(f"It did not reach step {step:,.0f}:\n{rlaunch('status', run.path.name)}")
+        time.sleep(0.1)
+
+
 def soak_agent(profile: str, total: int, burst: int, seed: int, mode: str) -> bool:
     """Whether no checkpoint was lost, no process was left, and the agent learned all the same."""
     dice, recoveries, counts = random.Random(seed), defaultdict(list), defaultdict[str, int](int)
@@ -80,6 +90,7 @@ def soak_agent(profile: str, total: int, burst: int, seed: int, mode: str) -> bo
         slow_bursts = 0
         first_return = read_status(run).mean_return
         while (left := total - sum(counts.values())) > 0:
+            await_step(run, LEARNING_STEPS * min(total - left + burst, total) / total)
             groups = victims(run)
             everyone = [(kind, identity) for kind, group in groups.items() for identity in group]
             weights = [1 if kind in ("supervisor", "keeper") else 3 for kind, _ in everyone]
