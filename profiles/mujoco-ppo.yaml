@@ -17,18 +17,18 @@ agent:
   trace: true
   rollout: 128
   gamma: 0.99
-  gae_lambda: 0.9
+  gae_lambda: 0.95
   entropy_weight: 0.005
   value_weight: 0.5
   normalise_advantages: true
   ppo:
     epochs: 4
-    minibatches: 2
+    minibatches: 4
     value_clip: null
     separate_critic: true
 optimizer:
   name: soap
-  learning_rate: 2.5e-3
+  learning_rate: 1e-3
   anneal: true
   beta2: 0.99
   epsilon: 1e-8

@@ -10,10 +10,8 @@ env:
 agent:
   rollout: 64
   gamma: 0.95
-  gae_lambda: 0.95
   entropy_weight: 0
   ppo:
     epochs: 5
-    minibatches: 4
 optimizer:
   learning_rate: 2e-3
