@@ -172,6 +172,7 @@ def test_ctrl_c_saves_and_resume_continues_past_a_damaged_checkpoint(cli):
     assert cli.foreground.wait() == 0
     newest, before, _ = run.saved_steps()
     assert newest == cli.status()["step"] and run.best_checkpoint.exists()
+    run.best_checkpoint.unlink()  # it may be newer than `before`, and would then be the one to resume from
     earlier = checkpoint.load(run.checkpoint(before))
 
     content = bytearray(run.checkpoint(newest).read_bytes())
