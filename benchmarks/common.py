@@ -53,11 +53,15 @@ def timed(action: Callable[..., object], *arguments: Any, **options: Any) -> flo
 def processes_of(run: RunDir) -> dict[str, list[psutil.Process]]:
     """All of a run's processes by name. The keeper, supervisors, tmux and overview are `launcher`."""
     run_id, found = run.manifest().id, dict[str, list[psutil.Process]]()
+    # A keeper that started before its run has no mark to be seen, and neither have the supervisors forked from it.
+    recorded = [record.supervisor for record in run.records().values()]
+    recorded += [keeper.identity] if (keeper := run.keeper.read()) else []
+    keeping = {identity.pid for identity in recorded if identity.is_alive()}
     for process in psutil.process_iter(["environ"]):
         environ = process.info["environ"] or {}
         if environ.get(RUN_MARK) == run_id:
             found.setdefault(environ[PROCESS_MARK], []).append(process)
-        elif environ.get(KEEPER_MARK) == str(run.path):
+        elif environ.get(KEEPER_MARK) == str(run.path) or process.pid in keeping:
             found.setdefault("launcher", []).append(process)
     return found
 
