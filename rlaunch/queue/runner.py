@@ -64,7 +64,7 @@ class Runner:
                 if not jobs.is_over:
                     return replace(
                         sweep_control.entry_for(known.folder, attempt), ticket=entry.ticket, since=entry.since,
-                        needs=needs, running=len(jobs.running), left=len(jobs.waiting),
+                        needs=needs, running=jobs.count_busy(), left=len(jobs.waiting),
                     )  # fmt: skip
             except Exception as error:
                 folder.say(f"{folder.name} cannot go on: {problem_of(error)}")

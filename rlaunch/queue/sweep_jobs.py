@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rlaunch.common.errors import UserError
 from rlaunch.config import load
 from rlaunch.config.schema import Profile
-from rlaunch.queue.census import is_waiting
+from rlaunch.queue.census import holds_resources, is_waiting
 from rlaunch.queue.search_space import RETURN, as_overrides
 from rlaunch.queue.sweep import Attempt, SweepDir
 from rlaunch.runs import metrics
@@ -101,6 +101,13 @@ class SweepJobs:
     @property
     def is_over(self) -> bool:
         return not self.waiting and not self.running
+
+    def count_busy(self) -> int:
+        """A run on this machine gives up its place as its programs end. A trial keeps it until its result is known."""
+        if self._study:
+            return len(self.running)
+        runs = map(self.folder.run, self.running)
+        return sum(run is None or run.job.exists() or holds_resources(run) for run in runs)
 
     def _curve(self, index: int) -> list[tuple[int, float]]:
         run, search = self.folder.run(index), self._sweep.search
