@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
 from statistics import median
 
@@ -55,16 +56,25 @@ def tmuxp_seconds(tmuxp: str, scratch: Path, count: int, shell: str) -> float:
         time.sleep(0.5)
 
 
+def run_seconds(folder: Path) -> float:
+    with chdir(folder):
+        seconds = timed(rlaunch, "run", "--", "sleep", 100)
+    rlaunch("down", "--all")
+    time.sleep(0.5)
+    return seconds
+
+
 def one_command(tmuxp: str, scratch: Path) -> None:
-    """In turns, so that a change in the machine's speed meets both."""
+    """In turns, so that a change in the machine's speed meets both. In a repository, a run also keeps its code."""
+    folders = {"run, in an empty folder": scratch / "empty", "run, in this repository": Path(__file__).parent}
+    (scratch / "empty").mkdir()
     ours, theirs = [], []
-    for _ in range(3 * REPEATS):
-        ours.append(timed(rlaunch, "run", "--", "sleep", 100))
-        rlaunch("down", "--all")
-        time.sleep(0.5)
+    for _ in range(5 * REPEATS):
+        ours.append([run_seconds(folder) for folder in folders.values()])
         theirs.append([tmuxp_seconds(tmuxp, scratch, 1, shell) for shell in SHELLS.values()])
-    for label, times in zip(SHELLS, zip(*theirs, strict=True), strict=True):
-        report("run -- sleep 100", median(ours), label, median(times))
+    for place, own_times in zip(folders, zip(*ours, strict=True), strict=True):
+        for label, times in zip(SHELLS, zip(*theirs, strict=True), strict=True):
+            report(place, median(own_times), label, median(times))
 
 
 def main() -> None:

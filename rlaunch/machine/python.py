@@ -1,6 +1,6 @@
 """The interpreter that a run's processes use."""
 
-import json
+import ast
 import os
 import shutil
 import subprocess
@@ -68,15 +68,13 @@ def module_argv(python: str, module: str, *arguments: str) -> list[str]:
 
 def installed_packages(python: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Versions by name, from folder names: importlib.metadata takes ten times as long."""
-    script = (
-        "import sys; p = sys.path[1:]; sys.path[:] = p; import json; print(json.dumps([sys.version.split()[0], p]))"
-    )
+    script = "import sys; print(ascii([sys.version.split()[0], sys.path[1:]]))"
     try:
         answer = subprocess.run(
             [python, "-c", script], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
-        version, folders = json.loads(answer.stdout.splitlines()[-1])
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        version, folders = ast.literal_eval(answer.stdout.splitlines()[-1].decode())
+    except (OSError, subprocess.SubprocessError, SyntaxError, TypeError, ValueError, IndexError):
         raise NoInterpreterError(
             f"{python} does not run as a Python interpreter. Try `{python} -V`, or choose another --python."
         ) from None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.load import Override, amend, flag_overrides
 from rlaunch.config.schema import Profile
-from rlaunch.launch import plan, resuming, start
+from rlaunch.launch import plan, start
 from rlaunch.launch.agent_class import with_parent
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.machine.cores import split_list
@@ -117,6 +117,8 @@ def resume(
     announce: Callable[[start.Planned], object] = id,
 ) -> start.Planned:
     """`resuming.resume`, likewise. A run that had asked for `auto` chooses again, since its GPUs may be taken now."""
+    from rlaunch.launch import resuming
+
     go_on = partial(resuming.resume, run, mode=mode, trust=trust, announce=announce)
     if is_live(run):
         return go_on(changes)  # which says why it cannot

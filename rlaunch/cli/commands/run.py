@@ -23,11 +23,7 @@ def run(
       rlaunch run -- python ppo.py --seed 1
       rlaunch run --gpus 1 --label baseline --metric eval/score -- ./train.sh
     """
-    from rlaunch.launch.supervision.keeper_start import KEEPER_ARGV
-    from rlaunch.launch.supervision.spare_keeper import spare_keeper
+    from rlaunch.config.command import command_name, command_profile
 
-    with spare_keeper(KEEPER_ARGV):
-        from rlaunch.config.command import command_name, command_profile
-
-        profile = command_profile(command or [], new.overrides(flags), metric)
-        start_new_run(profile, command_name(command or []), new)
+    profile = command_profile(command or [], new.overrides(flags), metric)
+    start_new_run(profile, command_name(command or []), new)

@@ -59,7 +59,7 @@ def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
             if not console.is_terminal and time.monotonic() > next_line:
                 next_line = time.monotonic() + 5
                 console.print(_describe_start(status))
-            time.sleep(0.02 + 0.002 * len(status.processes))
+            time.sleep(0.008 + 0.002 * len(status.processes))
     return status
 
 

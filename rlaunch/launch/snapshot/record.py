@@ -79,9 +79,11 @@ def take(folder: str, words: Sequence[str]) -> Snapshot | None:
     # Python and changed files come first, so that data in a source file's format cannot crowd them out.
     for name in sorted(listing.files, key=lambda name: (not name.endswith(".py"), name not in changed)):
         try:
-            status = (root / name).stat()
+            path = os.path.join(root, name)  # pathlib would take longer than the reading
+            status = os.stat(path)
             if status.st_size <= min(MAX_FILE_BYTES, room):
-                contents[name] = (root / name).read_bytes()
+                with open(path, "rb", buffering=0) as file:
+                    contents[name] = file.readall()
                 hashes[name], room = hashlib.sha256(contents[name]).hexdigest()[:16], room - status.st_size
             elif name in changed or name.endswith(".py"):
                 too_large.append(name)

@@ -18,9 +18,6 @@ def own_module_argv(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-KEEPER_ARGV = own_module_argv("rlaunch.launch.supervision.keeper")
-
-
 def start_keeper(
     run: RunDir, environ: Mapping[str, str], port_tokens: Sequence[int] = ()
 ) -> subprocess.Popen[bytes] | None:
@@ -30,7 +27,7 @@ def start_keeper(
     with lock, run.keeper_log.open("ab") as log:
         held = [lock.fileno(), *port_tokens]
         return spare_keeper.assign(run.path, environ, log.fileno(), held) or subprocess.Popen(
-            KEEPER_ARGV,
+            spare_keeper.KEEPER_ARGV,
             env={**environ, KEEPER_MARK: str(run.path)},
             stdin=subprocess.DEVNULL,
             stdout=log,

@@ -3,24 +3,26 @@
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from rlaunch.runs.marks import KEEPER_MARK
 
+KEEPER_ARGV = [sys.executable, "-P", "-m", "rlaunch.launch.supervision.keeper"]
 MAX_DESCRIPTORS = 200  # Linux passes at most 253 in one message
 _waiting: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
 
 
 @contextmanager
-def spare_keeper(argv: list[str]) -> Iterator[None]:
+def spare_keeper() -> Iterator[None]:
     """A spare that gets no run is ended with the block, and exits by itself if this process is killed."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             process = subprocess.Popen(
-                argv,
+                KEEPER_ARGV,
                 env={**os.environ, KEEPER_MARK: ""},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
