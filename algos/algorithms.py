@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rlaunch.algos.settings import AgentSettings
 
 MIN_GOAL_SPREAD = 0.005
+MIN_INTRINSIC_REWARD = 0.1
 
 
 class ReplayLimits(Protocol):
@@ -85,14 +86,24 @@ class Algorithm:
 
 class _Feudal(Algorithm):
     def findings(self, profile: Training, step: int, recent: Recent) -> Iterator[Finding]:
-        if (spread := recent("goal_spread")) is None:
+        if (spread := recent("goal_spread")) is None or (following := recent("intrinsic_reward")) is None:
             return
+        feudal = profile.agent.feudal
         detail = f"their spread is {spread:.4f}, where 0 is one fixed goal and 1 is every direction"
         if spread < MIN_GOAL_SPREAD and step >= profile.patience_steps / 10:
             fix = "rlaunch up PROFILE --set agent.feudal.manager_weight=1 --set agent.feudal.goal_size=64"
             yield Finding("goals", f"constant, which leaves a plain A3C: {detail}", fix)
         else:
             yield Finding("goals", detail)
+        detail = f"its intrinsic reward is {following:.2f}, where 0 is chance and 1 is exact"
+        if untrained := [key for key in ("manager_weight", "manager_rate") if not getattr(feudal, key)]:
+            key = f"agent.feudal.{untrained[0]}"
+            yield Finding("manager", f"it is not trained, since {key} is 0", f"rlaunch up PROFILE --set {key}=1")
+        elif following >= MIN_INTRINSIC_REWARD:
+            yield Finding("manager", f"the worker follows its goals: {detail}")
+        elif step >= profile.patience_steps:
+            fix = "rlaunch eval RUN --goals constant  # shows what the goals are worth"
+            yield Finding("manager", f"the worker does not follow its goals: {detail}", fix)
 
 
 class _Synchronous(Algorithm):

@@ -106,6 +106,7 @@ class FeUdal(Agent):
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
         self.worker_critics = orthogonal(nn.Linear(settings.memory, 2), 1.0)
         self.action_noise = ActionNoise(spaces, settings.initial_std)
+        self.goal_outlet = nn.Identity()  # where `eval --goals` reads and replaces the goals
 
     def initial_state(self, batch: int) -> State:
         history = self.latent.weight.new_zeros(4, self.horizon, batch, self.latent.out_features)
@@ -140,7 +141,7 @@ class FeUdal(Agent):
         slot_hidden, slot_cell = self._dilated(new_latents, ages, before)
         pooled = window_sum(slot_hidden, weights)
         latents = torch.cat([before.latents, new_latents])
-        goals = torch.cat([before.goals, normalize(pooled, dim=-1)])
+        goals = torch.cat([before.goals, self.goal_outlet(normalize(pooled, dim=-1))])
 
         features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
         embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))

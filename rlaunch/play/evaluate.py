@@ -1,6 +1,7 @@
 """`rlaunch eval`: plays a checkpoint, and writes the scores as JSON."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,6 +15,7 @@ from rlaunch.envs.base import Episode
 from rlaunch.envs.families import find_family, normalised_score
 from rlaunch.envs.make import derive_seeds
 from rlaunch.machine.cores import usable_core_count
+from rlaunch.play import goals
 from rlaunch.play.trained import PlayOptions, Trained, prepare_player
 from rlaunch.train.rollout.player import Player
 
@@ -35,10 +37,18 @@ def play_quotas(player: Player, count: int) -> list[Episode]:
     return sorted(episodes, key=lambda episode: episode.slot)
 
 
-def score(trained: Trained, count: int, seed: int, levels: tuple[int, int] | None = None) -> dict[str, Any]:
+def score(
+    trained: Trained,
+    count: int,
+    seed: int,
+    levels: tuple[int, int] | None = None,
+    goal_filter: goals.GoalFilter | None = None,
+) -> dict[str, Any]:
     player = trained.player(derive_seeds(min(count, MAX_BATCH), seed), levels=levels)
-    episodes = play_quotas(player, count)
-    player.env.close()
+    with closing(player.env):
+        if goal_filter:
+            goals.filter_goals(player.agent, goal_filter)
+        episodes = play_quotas(player, count)
     returns = [episode.score for episode in episodes]
     mean, half = fmean(returns), half_width(returns)
     return {
@@ -67,12 +77,23 @@ def _score_intervals(trained: Trained, options: PlayOptions, count: int) -> dict
     return train | {"intervals": tests}
 
 
+def _score_other_goals(trained: Trained, options: PlayOptions, count: int) -> dict[str, Any]:
+    """The same seed is played twice: the other goals are made from those that the manager set the first time."""
+    recorder = goals.Recorder()
+    own = score(trained, count, options.seed, goal_filter=recorder)
+    recorded, horizon = torch.cat(recorder.steps), trained.profile.agent.feudal.horizon
+    other = goals.constant(recorded) if options.goals == "constant" else goals.Shuffled(recorded, horizon, options.seed)
+    return score(trained, count, options.seed, goal_filter=other) | {"goals": options.goals, "own_goals": own}
+
+
 def main(path: str, encoded_options: str) -> None:
     run, options = prepare_player(path, encoded_options)
     assert options.episodes and options.output
     trained = Trained(run, options)
     if options.start_levels:
         result = _score_intervals(trained, options, options.episodes)
+    elif options.goals:
+        result = _score_other_goals(trained, options, options.episodes)
     else:
         result = score(trained, options.episodes, options.seed)
     result |= {

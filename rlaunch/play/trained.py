@@ -38,6 +38,7 @@ class PlayOptions(Struct):
     fps: float = 15
     start_levels: list[int] = []
     num_levels: int | None = None
+    goals: str | None = None
     trust: bool = False
 
 
@@ -81,7 +82,7 @@ class Trained:
         self.path = locate_checkpoint(run, options.checkpoint)
         self.saved, self._greedy = checkpoint.load(self.path), options.greedy
         try:
-            self._profile = profile = msgspec.convert(as_trained(self.saved.profile), Profile)
+            self.profile = profile = msgspec.convert(as_trained(self.saved.profile), Profile)
         except msgspec.ValidationError as error:
             raise UserError(f"{self.path} has settings that this rlaunch cannot read: {str(error)!r}.") from None
         trained_on = profile.training_env
@@ -101,7 +102,7 @@ class Trained:
 
     def agent_for(self, env: Env) -> Agent:
         try:
-            agent = make_agent(env.spaces, self._profile.agent)
+            agent = make_agent(env.spaces, self.profile.agent)
         except ModuleNotFoundError as error:
             raise UserError(f"{error}. Work in the folder that holds it, or install it.") from None
         checkpoint.restore_weights(agent, self.saved, self.env_settings.id)

@@ -5,6 +5,7 @@ import os
 import pytest
 from harness import LEAN
 
+from rlaunch.algos.settings import AgentSettings, FeudalSettings
 from rlaunch.config.schema import Profile
 from rlaunch.doctor.learning import learning_checks
 from rlaunch.runs import metrics
@@ -58,6 +59,17 @@ def test_a_rise_must_exceed_the_noise_of_both_the_first_and_the_latest_episodes(
     assert (status(needed - 0.1), status(needed + 0.1)) == ("warn", "ok")
 
 
+@pytest.mark.parametrize(
+    ("step", "intrinsic_reward", "manager_weight", "expected"),
+    [(1000, 0.09, 1, "warn"), (1000, 0.1, 1, "ok"), (999, 0, 1, None), (10, 0.5, 0, "warn")],
+)
+def test_a_manager_passes_only_if_it_is_trained_and_followed(step, intrinsic_reward, manager_weight, expected):
+    agent = AgentSettings("feudal", feudal=FeudalSettings(manager_weight=manager_weight))
+    rows = [Progress(step, n, 1, 0, None, {"goal_spread": 0.5, "intrinsic_reward": intrinsic_reward}) for n in range(4)]
+    checks = learning_checks(rows, Profile(agent=agent, patience_steps=1000), inherited=False)
+    assert {check.name: check.status for check in checks}.get("manager") == expected
+
+
 def test_stale_gradients_and_starved_workers_are_diagnosed(cli):
     crowded = ("server.rollouts_in_flight=3", "server.max_gradient_age=1", "steps=40000")
     one_core = ("--workers", 3, "--cpus", max(os.sched_getaffinity(0)))
@@ -66,10 +78,12 @@ def test_stale_gradients_and_starved_workers_are_diagnosed(cli):
 
 # A random policy scores 22 and 0.13.
 @pytest.mark.parametrize(("profile", "target"), [("cartpole-a3c", 400), ("walk-feudal", 0.5)])
-def test_a_healthy_run_learns_and_gets_no_warning(cli, profile, target):
+def test_a_healthy_run_learns_and_gets_no_false_warning(cli, profile, target):
     cli.write("random.py", "raise SystemExit('a file of the user shadowed a module')")
     warnings = diagnose(cli, profile, "patience_steps=20000", f"target_return={target}", "steps=1e6")
     assert cli.status()["state"] == "finished" and cli.status()["mean_return"] >= target
-    share = min(row.scalars["cpu_share"] for row in metrics.read_all(cli.dir()))
-    # Tests that run beside this one can really starve it.
-    assert warnings <= ({"worker cpu"} if share < 0.6 else set())
+    rows = metrics.read_all(cli.dir())
+    # Tests that run beside this one can really starve it, and FeUdal can solve the walk without following its goals.
+    lowest = {name: min(row.scalars.get(name, 1) for row in rows) for name in ("cpu_share", "intrinsic_reward")}
+    true_faults = {"worker cpu": lowest["cpu_share"] < 0.6, "manager": lowest["intrinsic_reward"] < 0.1}
+    assert warnings <= {name for name, is_true in true_faults.items() if is_true}

@@ -34,6 +34,7 @@ def test_eval_repeats_exactly_and_works_on_a_copied_directory(swept, tmp_path):
     assert other["returns"] == [5] * 10  # the pole takes eight steps to fall
     assert (other["env_id"], other["greedy"]) == ("CartPole-v0", True) and other["checkpoint"].endswith("best.pt")
     assert "same shape" in swept.refused("eval", "s-1", "-e", "Acrobot-v1", "--checkpoint", first["checkpoint"])
+    assert "sets no goals" in swept.refused("eval", "s-1", "--goals", "constant")
 
 
 def test_eval_does_not_favour_short_episodes():

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,11 @@ from rlaunch.common.errors import UserError
 from rlaunch.runs.rundir import RunDir
 
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
+
+
+class Goals(StrEnum):
+    CONSTANT = "constant"
+    SHUFFLED = "shuffled"
 
 
 def player_command(
@@ -67,6 +73,10 @@ def evaluate(
         int | None, typer.Option(min=1, max=2**30, help="Levels in each. Default: as many as were trained on.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw those tests to a file.")] = None,
+    goals: Annotated[
+        Goals | None,
+        typer.Option(case_sensitive=False, help="FeUdal: replace the manager's goals, to see what they are worth."),
+    ] = None,
     python: options.Python = None,
     trust: options.Trust = False,
     as_json: options.Json = False,
@@ -77,6 +87,7 @@ def evaluate(
     Examples:
       rlaunch eval pong-a3c --episodes 30 --checkpoint best
       rlaunch eval ./copied-run -e ALE/Pong-v5
+      rlaunch eval pong-feudal --goals constant
       rlaunch eval fruitbot-augment --start-levels 100,1000,5000 --episodes 100 --plot gap.png
     """
     from rlaunch.cli.views import evaluation as evaluation_view
@@ -84,6 +95,8 @@ def evaluate(
 
     if start_levels is None and (plot or num_levels):
         raise UserError("--plot and --num-levels go with --start-levels. Add it, such as --start-levels 100,1000.")
+    if goals and start_levels is not None:
+        raise UserError("--goals and --start-levels are separate tests. Give one of them.")
     if plot:
         export.check_picture_name(plot)
     starts = None if start_levels is None else levels.parse_start_levels(start_levels)
@@ -91,7 +104,7 @@ def evaluate(
         argv, environ = player_command(
             subject.best_run(run), "rlaunch.play.evaluate", python, trust, episodes=episodes, seed=seed,
             checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
-            start_levels=starts, num_levels=num_levels,
+            start_levels=starts, num_levels=num_levels, goals=goals,
         )  # fmt: skip
         run_player(argv, environ, f"Playing {episodes} episodes")
         result = json.load(answer)

@@ -27,12 +27,18 @@ def _show_intervals(result: dict[str, Any]) -> None:
     print(f"± is a 95% interval; the gap is train minus test.{overlap}")
 
 
-def show(result: dict[str, Any]) -> None:
-    interval = result["confidence_interval"]
+def _mean(score: dict[str, Any]) -> str:
+    interval = score["confidence_interval"]
     spread = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
-    print(f"mean return {result['mean_return']:.2f}{spread} over {result['episodes']} episodes of {result['env_id']}")
+    return f"{score['mean_return']:.2f}{spread}"
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"mean return {_mean(result)} over {result['episodes']} episodes of {result['env_id']}")
     print(f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}")
     if result["metrics"]:
         print("  ".join(f"{name} {value:,.2f}" for name, value in result["metrics"].items()))
+    if "goals" in result:
+        print(f"That is with {result['goals']} goals. With its manager's own, it scores {_mean(result['own_goals'])}.")
     if "intervals" in result:
         _show_intervals(result)
