@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -12,6 +13,12 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 for size in ("COLUMNS", "LINES"):  # readline exports these, and they would overrule a pane's own size
     os.environ.pop(size, None)
+
+
+def pytest_collection_modifyitems(items):
+    # Short tests go last, so that no core waits for one long test at the end.
+    items.sort(key=lambda item: item.path.parent.name in ("config", "results", "runs"))
+    gc.freeze()  # torch and the tests are imported, and need not be searched for garbage again
 
 
 def _checked_cli(folder):
