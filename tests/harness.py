@@ -168,6 +168,7 @@ class Pane:
         argv = ["sh", "-c", 'trap : INT; "$@"; echo $? > "$0"', self._status, "env", *argv]
         self.tmux(
             "-f", os.devnull, "set", "-g", "remain-on-exit", "on", ";", "set", "-g", "status", "off", ";",
+            "set", "-gq", "remain-on-exit-format", "", ";",  # "Pane is dead" would push the first line off the screen
             "new-session", "-d", "-x", size[0], "-y", size[1], "-c", cli.folder, *argv,
         )  # fmt: skip
 

@@ -20,6 +20,7 @@ def test_passed_checks_fit_any_screen_and_a_warning_stays_whole(lengths, width, 
 def test_doctor_of_many_processes_fits_80_by_24(cli, pane):
     cli.up(cli.profile(job={"command": SLEEP, "count": 20}))
     terminal = pane(cli, *RLAUNCH, "doctor")
+    assert terminal.exit_status() == 0
     screen = terminal.shows("Checked run run", "processes: job-0, job-1", "--verbose")
     assert screen.startswith("Checked")
     assert "process job-19: pid" in cli.run("doctor").stdout
