@@ -137,6 +137,8 @@ def note_end(run: RunDir, linger: bool = False) -> None:
     with suppress(OSError, RunError):
         if not folder.final_status.exists() and (status := read_status(run)).has_ended:
             folder.final_status.write(as_json(status))
+        if not folder.subscription.exists():  # the watcher finished meanwhile, and may have missed that file
+            folder.remove()
     _start_watcher(folder)
     deadline = time.monotonic() + LINGER_SECONDS * linger
     while folder.path.exists() and time.monotonic() < deadline:

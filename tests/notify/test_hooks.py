@@ -13,7 +13,7 @@ from in_process import profile_with
 
 from rlaunch.config.load import parse_assignment
 from rlaunch.config.notify import NotifySettings, hide_hooks, store_notify
-from rlaunch.launch import resuming, start
+from rlaunch.launch import notifier, resuming, start
 from rlaunch.launch.notifier import notify_log
 from rlaunch.notify.hook import start_hook
 from rlaunch.runs.rundir import RunDir
@@ -44,6 +44,17 @@ def kill_all(cli, *others):
         for pid in pids:
             os.kill(pid, number)
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_nothing_stays_behind_when_the_watcher_finishes_while_the_end_is_noted(cli, monkeypatch):
+    cli.run("run", "--name", "run", "--mode", "child", "--", "true")
+    monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
+    run, as_json = cli.dir(), notifier.as_json
+    notifier.subscribe(run, run.manifest(), NotifySettings(on_end="true"), {})
+    (folder,) = map(notifier.WatchDir, (cli.home / "notify").iterdir())
+    monkeypatch.setattr(notifier, "as_json", lambda status: folder.subscription.remove() or as_json(status))
+    notifier.note_end(run)
+    assert not folder.path.exists()
 
 
 def test_each_launch_is_told_of_once_with_its_status(cli):
