@@ -16,9 +16,11 @@ def asked(fault):
 
 class Moody(CartPoleEnv):
     def step(self, action):
-        observation, *rest = super().step(action)
+        observation, reward, terminated, *rest = super().step(action)
         if asked("hang"):
             time.sleep(600)
         if asked("raise"):
             raise RuntimeError("the emulator broke")
-        return observation * float("nan") if asked("nan") else observation, *rest
+        if not terminated and asked("nan"):  # no agent sees an episode's last observation
+            observation = observation * float("nan")
+        return observation, reward, terminated, *rest
