@@ -14,9 +14,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import catch_signals
 from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.queue import census, sweep_control
 from rlaunch.queue.order import Turn, turns
 from rlaunch.queue.room import Room

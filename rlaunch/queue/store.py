@@ -13,8 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.launch import plan
-from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.queue.needs import Needs
 from rlaunch.runs import home

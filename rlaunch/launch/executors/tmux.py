@@ -11,10 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 from rlaunch.common.errors import RunError
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.launch.executors.tmux_server import OVERVIEW, SESSION, Command, TmuxServer, by_name, marked, system_tool
 from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.launch.supervision.clearing import close_tmux
-from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.launch.supervision.supervisor import fork_supervisor
 from rlaunch.launch.supervision.terminal import Pane
 from rlaunch.runs.home import tidy_name

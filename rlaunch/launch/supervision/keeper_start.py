@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -12,10 +11,6 @@ from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modif
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
-
-
-def own_module_argv(module: str, *arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def start_keeper(

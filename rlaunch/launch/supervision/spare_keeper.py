@@ -3,14 +3,14 @@
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.runs.marks import KEEPER_MARK
 
-KEEPER_ARGV = [sys.executable, "-P", "-m", "rlaunch.launch.supervision.keeper"]
+KEEPER_ARGV = own_module_argv("rlaunch.launch.supervision.keeper")
 MAX_DESCRIPTORS = 200  # Linux passes at most 253 in one message
 _waiting: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
 

@@ -15,9 +15,9 @@ from functools import cache
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.config.schema import Profile
 from rlaunch.launch.executors.slurm import allocation
-from rlaunch.launch.supervision.keeper_start import own_module_argv
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs import home, jobs
 from rlaunch.runs.records import Job, Manifest, Node
