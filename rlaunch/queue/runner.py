@@ -5,7 +5,6 @@ It remembers nothing that is not on disk, so it may be killed at any moment.
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -14,14 +13,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
-from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import catch_signals
 from rlaunch.launch.supervision import process_tree
 from rlaunch.queue import census, sweep_control
 from rlaunch.queue.order import Turn, turns
 from rlaunch.queue.room import Room
+from rlaunch.queue.standby import Standby
 from rlaunch.queue.starting import QueuedSweep, as_caller, problem_of, release
-from rlaunch.queue.store import PULSE_SECONDS, RUNNER, Entry, QueueDir
+from rlaunch.queue.store import PULSE_SECONDS, Entry, QueueDir
 from rlaunch.queue.sweep import SweepDir
 from rlaunch.queue.sweep_jobs import LocalRuns, SweepJobs
 from rlaunch.queue.watch import Watch
@@ -136,22 +135,6 @@ class Runner:
                         sweep.jobs.update()
 
 
-class Standby:
-    """A shell that waits on a pipe, and becomes the next runner if this one dies without a word."""
-
-    def __init__(self) -> None:
-        self._shell: subprocess.Popen[bytes] | None = None
-
-    def ensure(self) -> None:
-        if self._shell is None or self._shell.poll() is not None:
-            argv = ["/bin/sh", "-c", 'read _ || exec "$@"', "rlaunch-standby", *own_module_argv(RUNNER)]
-            self._shell = subprocess.Popen(argv, stdin=subprocess.PIPE)
-
-    def dismiss(self) -> None:
-        if self._shell:
-            self._shell.communicate(b"\n")
-
-
 def _work(queue: QueueDir, signals: list[int], standby: Standby) -> None:
     runner, last_problem = None, ""
     while not signals and queue.path.exists():
@@ -185,12 +168,13 @@ def _pulse(queue: QueueDir) -> None:
         time.sleep(PULSE_SECONDS)
 
 
-def main() -> None:
-    queue, standby = QueueDir(), Standby()
+def main(pipe: str | None = None) -> None:
+    queue, standby = QueueDir(), Standby(int(pipe) if pipe else None)
     signals = catch_signals([signal.SIGTERM, signal.SIGINT])  # so that we stop between two starts
-    if not queue.path.exists():
-        return
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # a shell's background job ignores it, and so would our runs
     try:
+        if not queue.path.exists():
+            return
         standby.ensure()
         with queue.locked():
             if queue.is_running() and queue.runner.read() != Identity.own():
@@ -205,4 +189,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,10 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError
-from rlaunch.common.own_module import own_module_argv
 from rlaunch.launch import plan
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.queue.needs import Needs
+from rlaunch.queue.standby import start_runner
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.identity import Identity, is_alive
@@ -27,7 +26,6 @@ QUEUE_FORMAT = 1
 LOCK_SECONDS = 600
 PULSE_SECONDS, WATCH_SECONDS = 1.0, 10.0
 JOB_VARIABLE = "SLURM_JOB_ID"
-RUNNER = "rlaunch.queue.runner"
 
 Kind = Literal["run", "sweep"]
 
@@ -140,8 +138,4 @@ class QueueDir:
         # The mark keeps a run that queues another from taking the runner for one of its own programs.
         environ = plan.caller_environ() | {"RLAUNCH_HOME": str(home.home()), KEEPER_MARK: ""}
         with open(os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as log:
-            runner = subprocess.Popen(
-                own_module_argv(RUNNER), env=environ, cwd="/",
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
-            )  # fmt: skip
-        self.runner.write(Identity.of(runner.pid))
+            self.runner.write(Identity.of(start_runner(environ, log)))

@@ -58,6 +58,20 @@ def test_a_queued_run_waits_keeps_what_it_was_given_and_outlives_a_reboot(cli):
     assert cli.leftovers(30) == []
 
 
+KILL_AT_BIRTH = """
+import os, sys
+if "rlaunch.queue.runner" in sys.orig_argv and not os.path.exists({killed!r}):
+    open({killed!r}, "w").close()
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_runner_that_is_killed_while_python_starts_is_replaced(cli):
+    site = cli.write("site/sitecustomize.py", KILL_AT_BIRTH.format(killed=str(cli.folder / "killed")))
+    cli.run("run", "--queue", *NOHUP, "--", "sh", "-c", "echo ran >> out", env={"PYTHONPATH": str(site.parent)})
+    assert cli.read("out") == "ran\n" and (cli.folder / "killed").exists()
+
+
 def test_launches_at_one_instant_take_different_gpus_and_a_resume_chooses_again(driver, cli):
     cli.env["PATH"], idle = driver.path, "4, 0, Default, Disabled"
     driver.show(idle, idle, idle, apps=[(1, 1)])
