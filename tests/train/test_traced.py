@@ -1,5 +1,8 @@
 """`agent.trace` gives exactly what the agent's own `act` gives."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from in_process import profile_with
@@ -91,3 +94,17 @@ def test_only_so_many_sizes_of_batch_are_kept():
     for batch in 2 * [*range(1, MAX_RECORDINGS + 2)]:
         assert replayed(torch.zeros(batch))[0].sum() == batch
     assert recorded[MAX_RECORDINGS:] == 2 * [MAX_RECORDINGS + 1]
+
+
+RECORD_ONE_STEP = """
+import sys, torch
+from rlaunch.train.rollout.traced import TracedStep
+layer = torch.nn.Linear(2, 2)
+with torch.no_grad():
+    TracedStep(lambda inputs: [layer(inputs).relu()], layer)(torch.zeros(1, 2))
+print("torch._dynamo" in sys.modules)
+"""
+
+
+def test_recording_does_not_import_torchs_compiler():
+    assert subprocess.check_output([sys.executable, "-c", RECORD_ONE_STEP], text=True) == "False\n"

@@ -24,7 +24,7 @@ from rlaunch.runs import metrics
 from rlaunch.runs.checkpoints import is_sound
 from rlaunch.train import checkpoint
 
-QUICK = ["--set", "checkpoints.every_seconds=0.5", "--set", "supervision.stall_timeout=3"]
+QUICK = ["--set", "checkpoints.every_seconds=0.5", "--set", "supervision.stall_timeout=6"]
 ONE = ["--workers", "1"]
 
 

@@ -87,6 +87,11 @@ class _Operations(TorchDispatchMode):
         super().__init__()
         self.calls, self._obstacles = list[Call](), obstacles
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports its compiler to switch it off, which takes as long as importing torch itself."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Aliases, since a later operation such as `squeeze_` may reshape the tensors themselves.

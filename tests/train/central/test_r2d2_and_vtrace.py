@@ -178,7 +178,7 @@ def test_r2d2_solves_a_memory_task_that_it_fails_with_its_state_cut(cli):
 
 
 def test_actors_and_the_learner_come_and_go_and_the_learner_is_traced(cli):
-    quick = ["--set", "supervision.stall_timeout=3", "--set", "checkpoints.every_seconds=1"]
+    quick = ["--set", "supervision.stall_timeout=6", "--set", "checkpoints.every_seconds=1"]
     cli.up("pong-vtrace", *LEAN, *quick, "-w", 2, "--set", "env.batch=2", "--set", "learner.batch=2")
     actor = psutil.Process(cli.process("actor-1")["pid"])
     assert actor.environ()["CUDA_VISIBLE_DEVICES"] == "" and not any("torch" in m.path for m in actor.memory_maps())

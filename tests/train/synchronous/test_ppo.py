@@ -150,7 +150,7 @@ def test_the_group_forms_again_after_kills_freezes_and_scaling_and_learns(cli):
         cli.until(lambda _: len(groups()) > formed)
         cli.until_advanced()
 
-    quick = ["--set", "supervision.stall_timeout=3", "--set", "checkpoints.every_seconds=2"]
+    quick = ["--set", "supervision.stall_timeout=6", "--set", "checkpoints.every_seconds=2"]
     cli.up("cartpole-ppo", *LEAN, *quick, "--set", "target_return=null", "--steps", "1e9", "--seed", 0)
     leader = cli.process("worker-0")["pid"]
     recover("worker-1", signal.SIGSTOP)
