@@ -51,7 +51,8 @@ class Curiosity(nn.Module):
         convolutions = settings.convolutions or agent.convolutions or AgentSettings().convolutions
         is_picture = spaces.is_image and not spaces.parts
         dense = () if is_picture else (settings.hidden,)
-        self.encoder = Encoder(spaces, replace(agent, convolutions=convolutions, impala=(), dense=dense))
+        layers = replace(agent, convolutions=convolutions, impala=(), keypoints=False, dense=dense)
+        self.encoder = Encoder(spaces, layers)
         size, self.bottleneck = self.encoder.size, nn.Sequential()
         if settings.variant == "action" and settings.features:
             # A few features of fixed length, so that the error reflects novelty and not a picture's contrast.

@@ -1,31 +1,49 @@
 """FeUdal networks (Vezhnevets et al. 2017, arXiv 1703.01161).
 
 A manager sets goals: directions in a latent state space. A worker is rewarded for following them.
-The recurrent state keeps the last `horizon` steps of the manager, oldest first. A step's `age` is the
-number of steps since its episode began; it masks whatever belongs to an earlier episode.
+The recurrent state keeps the last `horizon` steps of the manager, oldest first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from rlaunch.algos import losses
+from rlaunch.algos import goal_space, losses
 from rlaunch.algos.agent import Agent, Rollout, State
 from rlaunch.algos.distributions import ActionNoise
+from rlaunch.algos.goal_space import (
+    episode_ages,
+    goal_alignment,
+    intrinsic_rewards,
+    window_sum,
+    window_weights,
+    windows,
+)
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
+from rlaunch.algos.random_goals import RandomGoals
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
+
+__all__ = [
+    "FeUdal", "FeudalState", "Outputs", "episode_ages", "goal_alignment", "intrinsic_rewards", "window_sum",
+    "window_weights", "windows",
+]  # fmt: skip
+
+# A manager with a memory of its own is credited for its output over this length, until the output is longer. Scaled
+# to unit length, its first small outputs would turn with every noisy advantage.
+FULL_GOAL_LENGTH = 3.0
+OUTPUT_DECAY = 1e-4  # keeps that output near the length at which it can still turn
 
 
 class FeudalState(NamedTuple):
     worker_hidden: Tensor  # [B, memory]
     worker_cell: Tensor
-    slot_hidden: Tensor  # [horizon, B, goal_size], like the next three
+    slot_hidden: Tensor  # [horizon, B, manager_memory or goal_size], like the next one
     slot_cell: Tensor
-    latents: Tensor
+    latents: Tensor  # [horizon, B, goal_size], like the next one
     goals: Tensor
     age: Tensor  # [B], of the latest step
 
@@ -33,115 +51,81 @@ class FeudalState(NamedTuple):
 class Outputs(NamedTuple):
     logits: Tensor  # [T, B, ...], the action distribution's parameters
     worker_features: Tensor
-    manager_features: Tensor
+    manager_features: Tensor  # the pooled outputs of its LSTM, and with `manager_memory` then the percepts
     latents: Tensor  # [horizon + T, B, goal_size], the state's history first
-    goals: Tensor  # likewise
+    goals: Tensor  # likewise, as the worker got them
     ages: Tensor  # [T, B]
-    state: FeudalState
-
-
-def episode_ages(starts: Tensor, previous: Tensor) -> Tensor:
-    """Steps since the episode began `[T, B]`, given the age `[B]` of the step before."""
-    ages = []
-    for start in starts:
-        previous = (previous + 1).masked_fill_(start, 0)
-        ages.append(previous)
-    return torch.stack(ages)
-
-
-def window_weights(ages: Tensor, horizon: int) -> Tensor:
-    """`[T, B, horizon, 1]`: 1 for each of a step's last `horizon` steps, oldest first, in its episode."""
-    lags = torch.arange(horizon - 1, -1, -1, device=ages.device)
-    return (ages.unsqueeze(-1) >= lags).unsqueeze(-1).float()
-
-
-def windows(history: Tensor, horizon: int) -> Tensor:
-    """`[N, B, D]` as its `[N - horizon + 1, B, D, horizon]` sliding windows."""
-    return history.unfold(0, horizon, 1)
-
-
-def window_sum(history: Tensor, weights: Tensor) -> Tensor:
-    """For each of the last T steps of `history` `[horizon + T, B, D]`, the weighted sum of its window."""
-    return (windows(history[1:], weights.shape[2]) @ weights).squeeze(-1)
-
-
-@torch.no_grad()
-def intrinsic_rewards(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int) -> Tensor:
-    """r_t = 1/c sum over i = 1..c of cos(s_t - s_{t-i}, g_{t-i}), as `[T, B]`.
-
-    `latents` and unit `goals` are [horizon + T, B, D]. Terms from an earlier episode count as 0.
-    """
-    moves = latents[horizon:].unsqueeze(-2) - windows(latents[:-1], horizon).mT
-    cosines = (normalize(moves, dim=-1) * windows(goals[:-1], horizon).mT).sum(-1)
-    return (cosines * window_weights(ages - 1, horizon).squeeze(-1)).mean(-1)
-
-
-def goal_alignment(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int) -> Tensor:
-    """cos(s_{t+c} - s_t, g_t) as `[T, B]`, with no gradient through s.
-
-    `latents` and unit `goals` are [T+1, B, D] and `ages` [T+1, B]. Where the episode or the rollout
-    ends within c steps, its last state stands for s_{t+c}.
-    """
-    last = len(ages) - 1
-    ahead = torch.arange(1, horizon + 1, device=ages.device)[:, None]
-    now = torch.arange(last, device=ages.device)
-    later = now + ahead
-    reachable = (later <= last)[..., None] & (ages[later.clamp(max=last)] >= ahead[..., None])
-    target = (now[:, None] + reachable.sum(0)).unsqueeze(-1)
-    moves = latents.detach().take_along_dim(target, 0) - latents[:-1].detach()
-    return (normalize(moves, dim=-1) * goals[:-1]).sum(-1)
+    state: State  # a `FeudalState`, and with random goals also each game's episode number
 
 
 class FeUdal(Agent):
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
-        goal_size, embedding = settings.feudal.goal_size, settings.feudal.embedding
-        self.horizon = settings.feudal.horizon
+        feudal = settings.feudal
+        goal_size, embedding, memory = feudal.goal_size, feudal.embedding, feudal.manager_memory
+        self.horizon = feudal.horizon
         self.encoder = Encoder(spaces, settings)
-        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size), 1.0)
-        self.manager = nn.LSTMCell(goal_size, goal_size)
-        self.manager_critic = orthogonal(nn.Linear(2 * goal_size, 1), 0.1)
+        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size), 0.1 if feudal.distance_weight else 1.0)
+        inputs = self.encoder.size if memory else goal_size
+        self.manager = nn.LSTMCell(inputs, memory or goal_size)
+        self.manager_critic = orthogonal(nn.Linear(inputs + self.manager.hidden_size, 1), 0.1)
+        self.goal_head = orthogonal(nn.Linear(memory, goal_size), 1.0) if memory else nn.Identity()
         self.worker = Memory(self.encoder.size, settings.memory)
         self.action_embeddings = orthogonal(nn.Linear(settings.memory, spaces.actions * embedding), 0.1)
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
         self.worker_critics = orthogonal(nn.Linear(settings.memory, 2), 1.0)
         self.action_noise = ActionNoise(spaces, settings.initial_std)
         self.goal_outlet = nn.Identity()  # where `eval --goals` reads and replaces the goals
+        self.random_goals = RandomGoals(feudal) if feudal.random_goals else None
 
     def initial_state(self, batch: int) -> State:
-        history = self.latent.weight.new_zeros(4, self.horizon, batch, self.latent.out_features)
+        """Only a state that is made for training counts episodes, and only such a state gets random goals."""
+        slots = self.latent.weight.new_zeros(2, self.horizon, batch, self.manager.hidden_size)
+        history = self.latent.weight.new_zeros(2, self.horizon, batch, self.latent.out_features)
         age = torch.full((batch,), -1, device=history.device)
-        return *self.worker.initial_state(batch), *history, age
+        episodes = [self.random_goals.first_episodes(batch)] if self.random_goals and self.training else []
+        return *self.worker.initial_state(batch), *slots, *history, age, *episodes
 
     def relative_rate(self, parameter: str) -> float:
         """A change in the goals also changes the worker's policy, so the manager may have to learn more slowly."""
-        return self.settings.feudal.manager_rate if parameter.startswith(("latent.", "manager.")) else 1.0
+        is_managers = parameter.startswith(("latent.", "manager.", "goal_head."))
+        return self.settings.feudal.manager_rate if is_managers else 1.0
 
-    def _dilated(self, latents: Tensor, ages: Tensor, state: FeudalState) -> tuple[Tensor, Tensor]:
+    def after_update(self, updates: int) -> None:
+        if self.random_goals:
+            self.random_goals.anneal(updates)
+
+    def _dilated(self, seen: Tensor, ages: Tensor, state: FeudalState) -> tuple[Tensor, Tensor]:
         """The slots' hidden and cell states `[horizon + T, B, D]`: step t continues step t - horizon.
 
         Any `horizon` steps in a row use different slots, so they go through the cell as one batch.
         """
         hidden, cell = [state.slot_hidden], [state.slot_cell]
         slot_is_used = (ages >= self.horizon).unsqueeze(-1)
-        for inputs, keep in zip(latents.split(self.horizon), slot_is_used.split(self.horizon), strict=True):
+        for inputs, keep in zip(seen.split(self.horizon), slot_is_used.split(self.horizon), strict=True):
             before = tuple((part[-1][: len(inputs)] * keep).flatten(0, 1) for part in (hidden, cell))
             new_hidden, new_cell = self.manager(inputs.flatten(0, 1), before)
-            hidden.append(new_hidden.view_as(inputs))
-            cell.append(new_cell.view_as(inputs))
+            hidden.append(new_hidden.unflatten(0, inputs.shape[:2]))
+            cell.append(new_cell.unflatten(0, inputs.shape[:2]))
         return torch.cat(hidden), torch.cat(cell)
 
     def forward(self, observations: Tensor, starts: Tensor, state: State) -> Outputs:
-        before, horizon = FeudalState(*state), self.horizon
+        kept = len(FeudalState._fields)
+        before, episodes, horizon = FeudalState(*state[:kept]), state[kept:], self.horizon
         ages = episode_ages(starts, before.age)
         weights = window_weights(ages, horizon)
         percepts = self.encoder(observations)
 
         new_latents = self.latent(percepts)
-        slot_hidden, slot_cell = self._dilated(new_latents, ages, before)
+        sees_percepts = self.settings.feudal.manager_memory is not None
+        slot_hidden, slot_cell = self._dilated(percepts if sees_percepts else new_latents, ages, before)
         pooled = window_sum(slot_hidden, weights)
-        latents = torch.cat([before.latents, new_latents])
-        goals = torch.cat([before.goals, self.goal_outlet(normalize(pooled, dim=-1))])
+        manager_features = torch.cat([pooled, percepts], -1) if sees_percepts else pooled
+        new_goals = self.goal_outlet(normalize(self.goal_head(pooled), dim=-1))
+        if self.random_goals and episodes:
+            numbers = episodes[0] + starts.cumsum(0)
+            new_goals, episodes = self.random_goals(new_goals, numbers, ages), (numbers[-1],)
+        latents, goals = torch.cat([before.latents, new_latents]), torch.cat([before.goals, new_goals])
 
         features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
         embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))
@@ -150,7 +134,8 @@ class FeUdal(Agent):
 
         histories = (history[-horizon:] for history in (slot_hidden, slot_cell, latents, goals))
         after = FeudalState._make((hidden, cell, *histories, ages[-1]))
-        return Outputs(logits, features, pooled, latents, goals, ages, after)
+        state = (*after, *episodes) if episodes else after
+        return Outputs(logits, features, manager_features, latents, goals, ages, state)
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         outputs = self(observations[None], starts[None], state)
@@ -158,66 +143,103 @@ class FeUdal(Agent):
 
     def _values(self, out: Outputs) -> tuple[Tensor, Tensor, Tensor]:
         """The manager's values, and the worker's of the game's and the intrinsic reward. Each is `[T, B]`."""
-        manager_input = torch.cat([out.latents[self.horizon :], out.manager_features / self.horizon], -1)
-        manager_values = self.manager_critic(manager_input).squeeze(-1)
+        pooled, percepts = out.manager_features.tensor_split([self.manager.hidden_size], -1)
+        seen = percepts if self.settings.feudal.manager_memory else out.latents[self.horizon :]
+        manager_values = self.manager_critic(torch.cat([seen, pooled / self.horizon], -1)).squeeze(-1)
         game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
         return manager_values, game_values, intrinsic_values
 
-    def _critique(
-        self, rollout: Rollout, intrinsic: Tensor, values: Sequence[Tensor]
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def _worker_rewards(self, out: Outputs) -> Tensor:
+        """`[T, B]`, for following the goals up to each step."""
+        feudal = self.settings.feudal
+        rewards = goal_space.progress_rewards if feudal.distance_weight else intrinsic_rewards
+        # An advantage that is standardised anyway gets a reward whose return is between -1 and 1.
+        scale = 1 - feudal.intrinsic_gamma if feudal.standardise_intrinsic else feudal.intrinsic_weight
+        return scale * rewards(out.latents, out.goals, out.ages, self.horizon).detach()
+
+    def _with_novelty(self, rollout: Rollout, out: Outputs) -> Rollout:
+        """The manager's bonus for exploring fades with the random goals."""
+        if not (weight := self.settings.feudal.novelty_weight):
+            return rollout
+        share = self.random_goals.share if self.random_goals else 1
+        bonus = weight * share * goal_space.novelty(out.latents[self.horizon + 1 :])
+        return rollout.with_rewards(rollout.rewards + bonus)
+
+    def _critique(self, rollout: Rollout, out: Outputs) -> Iterator[tuple[Tensor, Tensor]]:
         """The advantages and the loss of each of the three critics, in the order of `_values`."""
-        settings, feudal = self.settings, self.settings.feudal
+        settings, feudal, values = self.settings, self.settings.feudal, self._values(out)
         gammas = (feudal.manager_gamma, settings.gamma, feudal.intrinsic_gamma)
-        rewarded = [rollout, rollout, rollout.with_rewards(feudal.intrinsic_weight * intrinsic.detach())]
+        manager_lambda = settings.gae_lambda if feudal.manager_lambda is None else feudal.manager_lambda
+        lambdas = (manager_lambda, settings.gae_lambda, settings.gae_lambda)
+        # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
+        rewarded = [self._with_novelty(rollout, out), rollout, rollout.with_rewards(self._worker_rewards(out)[1:])]
         if spliced := rollout.spliced():
             out = self(spliced.observations, spliced.starts, rollout.state)
-            earned = intrinsic_rewards(out.latents, out.goals, out.ages, self.horizon)[spliced.finals]
-            rewarded[2].rewards[rollout.truncated] = feudal.intrinsic_weight * earned.detach()
+            rewarded[2].rewards[rollout.truncated] = self._worker_rewards(out)[spliced.finals]
             critics = zip(rewarded, self._values(out), gammas, strict=True)
             rewarded = [own.bootstrapped(final[spliced.finals], gamma, detach=False) for own, final, gamma in critics]
-        for own, own_values, gamma in zip(rewarded, values, gammas, strict=True):
+        for own, own_values, gamma, gae_lambda in zip(rewarded, values, gammas, lambdas, strict=True):
             ends = (own.starts[1:], own.truncated)
-            advantage = losses.advantages(own.rewards, own_values, *ends, gamma, settings.gae_lambda)
-            through_finals = losses.bootstrap_loss(own.rewards, advantage, own.starts, gamma * settings.gae_lambda)
+            advantage = losses.advantages(own.rewards, own_values, *ends, gamma, gae_lambda)
+            through_finals = losses.bootstrap_loss(own.rewards, advantage, own.starts, gamma * gae_lambda)
             yield advantage, losses.critic_loss(own_values, advantage) + through_finals
+
+    def _worker_credit(self, game: Tensor, intrinsic: Tensor) -> Tensor:
+        feudal, normalise = self.settings.feudal, self.settings.normalise_advantages
+        if feudal.standardise_intrinsic:
+            game = losses.standardised(game) if normalise else game
+            return feudal.game_weight * game + feudal.intrinsic_weight * losses.standardised(intrinsic)
+        credit = feudal.game_weight * game + intrinsic
+        return losses.standardised(credit) if normalise else credit
+
+    def _manager_terms(self, out: Outputs, advantage: Tensor) -> dict[str, Tensor]:
+        """The manager's own goal is judged also where a random one stood in: it learns from where that one led."""
+        feudal, horizon, latents = self.settings.feudal, self.horizon, out.latents[self.horizon :]
+        credit = losses.standardised(advantage) if self.settings.normalise_advantages else advantage
+        outputs = self.goal_head(out.manager_features[..., : self.manager.hidden_size])
+        directions = normalize(outputs, dim=-1)
+        goals = normalize(outputs, dim=-1, eps=FULL_GOAL_LENGTH) if feudal.manager_memory else directions
+        # Where distances count steps, a worker that went nowhere says little about any direction.
+        least = {"least": horizon * goal_space.STEP_LENGTH / 2} if feudal.distance_weight else {}
+        loss = -(credit * goal_alignment(latents, goals, out.ages, horizon, **least)).mean()
+        if feudal.manager_memory:
+            loss = loss + OUTPUT_DECAY * outputs.square().sum(-1).mean()
+        return {"manager_loss": loss, "goal_spread": 1 - directions.detach().mean((0, 1)).norm()}
 
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
-        settings, horizon = self.settings, self.horizon
         out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
-        goals = out.goals[horizon:]
-        values = self._values(out)
-        alignment = goal_alignment(out.latents[horizon:], goals, out.ages, horizon)
-        # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
-        intrinsic = intrinsic_rewards(out.latents, out.goals, out.ages, horizon)[1:]
-        advantages, value_losses = zip(*self._critique(rollout, intrinsic, values), strict=True)
+        advantages, value_losses = zip(*self._critique(rollout, out), strict=True)
         manager_advantage, game_advantage, intrinsic_advantage = advantages
         manager_value_loss, value_loss, intrinsic_value_loss = value_losses
-        credit, manager_credit = game_advantage + intrinsic_advantage, manager_advantage
-        if settings.normalise_advantages:
-            credit, manager_credit = losses.standardised(credit), losses.standardised(manager_credit)
+        credit = self._worker_credit(game_advantage, intrinsic_advantage)
         policy_loss, entropy = losses.policy_loss_and_entropy(
             out.logits[:-1], rollout.actions, credit, self.action_distribution
         )
-        return {
+        terms = {
             "policy_loss": policy_loss,
             "entropy": entropy,
             "value_loss": value_loss,
             "intrinsic_value_loss": intrinsic_value_loss,
-            "manager_loss": -(manager_credit * alignment).mean(),
             "manager_value_loss": manager_value_loss,
-            "intrinsic_reward": intrinsic.mean(),
-            "goal_spread": 1 - goals.detach().mean((0, 1)).norm(),
+            # The paper's, whichever the worker learns from, so that it means the same in every run.
+            "intrinsic_reward": intrinsic_rewards(out.latents, out.goals, out.ages, self.horizon)[1:].mean(),
+            **self._manager_terms(out, manager_advantage),
         }
+        if self.settings.feudal.distance_weight:
+            terms["distance_loss"] = goal_space.distance_loss(out.latents[self.horizon :], rollout.starts)
+        return terms
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, terms = self.settings, self.loss_terms(rollout)
-        value_loss = terms["value_loss"] + terms["intrinsic_value_loss"] + terms["manager_value_loss"]
+        settings, feudal, terms = self.settings, self.settings.feudal, self.loss_terms(rollout)
+        value_weight = settings.value_weight
+        manager_value_weight = value_weight if feudal.manager_value_weight is None else feudal.manager_value_weight
         total = (
             terms["policy_loss"]
-            + settings.feudal.manager_weight * terms["manager_loss"]
-            + settings.value_weight * value_loss
+            + feudal.manager_weight * terms["manager_loss"]
+            + value_weight * (terms["value_loss"] + terms["intrinsic_value_loss"])
+            + manager_value_weight * terms["manager_value_loss"]
+            + feudal.distance_weight * terms.get("distance_loss", 0)
             - settings.entropy_weight * terms["entropy"]
         )
         return total, terms

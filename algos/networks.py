@@ -79,8 +79,27 @@ class ImpalaStage(nn.Module):
         return features.permute(0, 2, 3, 1)
 
 
+class Keypoints(nn.Module):
+    """Where each channel is active: `[N, height, width, channels]` to `[N, 3, channels]`.
+
+    The squared activations are masses. A channel gives the row and the column of their centre, each from -1 to 1, and
+    how much there is, from 0 to 1. This serves as a spatial softmax does, in a fifth of its time.
+    """
+
+    _places: Tensor
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        places = torch.cartesian_prod(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width), torch.ones(1))
+        self.register_buffer("_places", places.T.contiguous(), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        moments = self._places @ images.flatten(1, 2).square()
+        return moments / (1 + moments[:, 2:])
+
+
 class ImageLayers(nn.Sequential):
-    """Convolutions and then any IMPALA stages, for `[N, *shape]`."""
+    """Convolutions and then any IMPALA stages or keypoints, for `[N, *shape]`."""
 
     def __init__(
         self,
@@ -89,6 +108,7 @@ class ImageLayers(nn.Sequential):
         impala: Sequence[int],
         activation: type[nn.Module],
         too_small: str = "agent.convolutions shrink the image to nothing. Raise env.size.",
+        keypoints: bool = False,
     ) -> None:
         super().__init__()
         self.shapes = [shape]  # before and after each of `layouts`
@@ -108,7 +128,14 @@ class ImageLayers(nn.Sequential):
             height, width, channels = (height + 1) // 2, (width + 1) // 2, stage_channels
         if impala:
             self.append(activation())
-        self.size = height * width * channels
+        if keypoints:
+            self.append(Keypoints(height, width))
+        self.size = channels * (3 if keypoints else height * width)
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], settings: AgentSettings) -> "ImageLayers":
+        activation = ACTIVATIONS[settings.activation]
+        return cls(shape, settings.convolutions, settings.impala, activation, keypoints=settings.keypoints)
 
 
 class SymbolEmbedding(nn.Module):
@@ -154,7 +181,7 @@ class PartLayers(nn.ModuleList):
                 self.widest = max(self.widest, math.prod(sides) * channels * SYMBOL_FEATURES)
                 channels = SYMBOL_FEATURES
             if part.kind == "image":
-                layers = ImageLayers((*sides, channels), settings.convolutions, settings.impala, activation)
+                layers = ImageLayers.of((*sides, channels), settings)
             else:
                 layouts = _grid_layouts(max(sides), settings.grid_convolutions)
                 too_small = "agent.grid_convolutions shrink the grid to nothing. Give them padding."
@@ -184,7 +211,7 @@ class Encoder(nn.Module):
             self.convolutions = parts = PartLayers(spaces, settings)
             self.size, self.widest = parts.size, max(self.widest, parts.widest)
         elif spaces.is_image:
-            self.convolutions = layers = ImageLayers(spaces.shape, settings.convolutions, settings.impala, activation)
+            self.convolutions = layers = ImageLayers.of(spaces.shape, settings)
             self.size, self.widest, self.shapes = layers.size, layers.widest, layers.shapes
         self.dense = nn.Sequential()
         for units in settings.dense:

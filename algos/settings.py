@@ -40,6 +40,16 @@ class FeudalSettings(Section, frozen=True):
     manager_gamma: Fraction = 0.99
     manager_weight: Weight = 1.0
     manager_rate: Weight = 1.0
+    manager_lambda: Fraction | None = None
+    manager_value_weight: Weight | None = None
+    manager_memory: Size | None = None
+    game_weight: Weight = 1.0
+    standardise_intrinsic: bool = False
+    distance_weight: Weight = 0.0
+    novelty_weight: Weight = 0.0
+    random_goals: Fraction = 0.0
+    random_goal_steps: Size = 40
+    random_goal_half_life: Annotated[int, Meta(ge=1)] | None = None
 
 
 class CuriositySettings(Section, frozen=True):
@@ -113,6 +123,7 @@ class AgentSettings(Section, frozen=True):
     vtrace: VTraceSettings = VTraceSettings()
     options: dict[str, Any] = {}
     trains_as: str | None = None  # a user's class: its nearest parent in `ALGORITHMS`, which `up` finds out
+    keypoints: bool = False
 
     @property
     def loop(self) -> Loop:

@@ -143,6 +143,10 @@ class Game:
         """Steps spent so far in each cell of the game's map, with -1 where there is no floor."""
         return None
 
+    def frames_by_cell(self) -> list[list[Array | None]] | None:
+        """For a game that draws a whole map: the frame from each cell, by rows, or None where there is no floor."""
+        return None
+
     def warnings(self) -> list[str]:
         """What is likely to go wrong with this game as it is set up."""
         return []

@@ -178,6 +178,15 @@ class GymGame(Game):
             _choose_mujoco_renderer()
         return np.asarray(self._env.render())
 
+    def frames_by_cell(self) -> list[list[Array | None]] | None:
+        for layer in layers(self._env):
+            if hasattr(type(layer), "observations_by_cell"):
+                rows = layer.observations_by_cell()
+                return [[None if seen is None else self._observer.frame(seen).copy() for seen in row] for row in rows]
+            if isinstance(layer, gymnasium.ObservationWrapper | gymnasium.wrappers.FrameStackObservation):
+                break  # the agent sees something else than the layers within this one give
+        return None
+
     def warnings(self) -> list[str]:
         normalises = any(isinstance(layer, gymnasium.wrappers.NormalizeObservation) for layer in layers(self._env))
         return normalises * [

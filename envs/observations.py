@@ -160,6 +160,8 @@ class ImageReader(PlaneReader):
             pictures = pictures.mean(axis=3, keepdims=True).astype(np.uint8)
         elif self.grey == "green":
             pictures = pictures[..., 1:2] if pictures.shape[3] == 3 else pictures
+        if pictures.shape[:2] == self.size and (self.grey is None or pictures.shape[3] == 1):
+            return pictures.reshape(*self.size, -1).copy()
         if pictures.shape[3] == 3:
             layers, colour = pictures.swapaxes(0, 2).swapaxes(1, 2), self.grey is None
         else:

@@ -116,6 +116,56 @@ class SparseMaze(gymnasium.Env[Array, Any]):
         return self._observe(), float(arrived), arrived, self._time == self._limit, {}
 
 
+class FourRooms(gymnasium.Env[Array, Any]):
+    """From the top left corner to the bottom left one within `limit` steps, for the only reward.
+
+    The map is `size` cells a side. Each wall between two rooms has a door in its middle, `door` cells wide, but for
+    the wall on the left. So the way leads right, down and left, and no one direction finds it. The target is a square
+    as wide as a door. The observation is the row and the column, each from -1 to 1.
+    """
+
+    metadata: dict[str, Any] = {"render_modes": ["rgb_array"]}
+    MOVES = SparseMaze.MOVES
+    CELL_PIXELS = 4
+
+    def __init__(self, size: int = 31, limit: int = 300, door: int = 5, render_mode: str | None = None) -> None:
+        self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
+        self.action_space, self.render_mode = spaces.Discrete(len(self.MOVES)), render_mode
+        self._limit, self._target = limit, np.zeros((size, size), bool)
+        self._target[-1 - door : -1, 1 : 1 + door] = True
+        self._floor = np.zeros((size, size), bool)
+        self._floor[1:-1, 1:-1] = True
+        middle, first = size // 2, size // 4 - door // 2
+        doors = np.r_[first : first + door, size - first - door : size - first]
+        self._floor[middle] = self._floor[:, middle] = np.isin(np.arange(size), doors)
+        self._floor[middle, :middle] = False
+        self._observations = np.stack(np.meshgrid(*2 * [np.linspace(-1, 1, size, dtype=np.float32)], indexing="ij"), -1)
+        self._start = self._place = (1, 1)
+        self._time = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._place, self._time = self._start, 0
+        return self._observations[self._place].copy(), {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        place = self._place[0] + self.MOVES[action][0], self._place[1] + self.MOVES[action][1]
+        if self._floor[place]:
+            self._place = place
+        self._time += 1
+        arrived = bool(self._target[self._place])
+        return self._observations[self._place].copy(), float(arrived), arrived, self._time == self._limit, {}
+
+    def observations_by_cell(self) -> list[list[Array | None]]:
+        rows = zip(self._observations, self._floor & ~self._target, strict=True)
+        return [[seen if is_floor else None for seen, is_floor in zip(*row, strict=True)] for row in rows]
+
+    def render(self) -> Any:
+        picture = np.repeat(np.where(self._floor, 0, 110).astype(np.uint8)[..., None], 3, -1)
+        picture[self._target], picture[self._place] = (0, 255, 0), (255, 0, 0)
+        return picture.repeat(self.CELL_PIXELS, 0).repeat(self.CELL_PIXELS, 1)
+
+
 def register() -> None:
-    for task in (DelayedWalk, Recall, SparseMaze):
+    for task in (DelayedWalk, Recall, SparseMaze, FourRooms):
         gymnasium.register(f"rlaunch/{task.__name__}-v0", entry_point=f"{__name__}:{task.__name__}")

@@ -5,19 +5,25 @@ env:
   batch: 16
 agent:
   name: feudal
-  rollout: 16
+  rollout: 20
   gamma: 0.98
   gae_lambda: 0.88
   entropy_weight: 0.01
   feudal:
-    goal_size: 16
+    goal_size: 4
     embedding: 8
-    horizon: 10
+    horizon: 5
+    manager_memory: 32
     manager_gamma: 0.99
-    manager_weight: 0.3
-    manager_rate: 0.1
+    manager_lambda: 0.95
+    manager_rate: 0.3
     intrinsic_gamma: 0.9
-    intrinsic_weight: 0.02
+    intrinsic_weight: 0.2
+    standardise_intrinsic: true
+    distance_weight: 0.1
+    random_goals: 0.5
+    random_goal_steps: 15
+    random_goal_half_life: 150
 optimizer:
   learning_rate: 2.5e-3
   half_rate_step: 400_000

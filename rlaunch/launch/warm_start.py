@@ -18,7 +18,13 @@ from rlaunch.runs import checkpoints
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
-_LAYERS = ("agent.convolutions", "agent.impala", "agent.dense", "agent.memory")
+_LAYERS = tuple(
+    f"agent.{key}" for key in ("convolutions", "grid_convolutions", "impala", "keypoints", "dense", "memory")
+)
+# The last two change no shape, but what the weights mean.
+_FEUDAL_LAYERS = tuple(
+    f"agent.feudal.{key}" for key in ("goal_size", "embedding", "manager_memory", "horizon", "distance_weight")
+)
 _CURIOSITY_LAYERS = ("agent.curiosity.convolutions", "agent.curiosity.features", "agent.curiosity.hidden")
 
 
@@ -44,7 +50,7 @@ def with_layers_of(
     if not (profile.built_in and theirs.built_in and theirs.agent.name == profile.agent.name):
         return profile
     same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
-    values = {key: attrgetter(key)(theirs) for key in _LAYERS + _CURIOSITY_LAYERS * same_curiosity}
+    values = {key: attrgetter(key)(theirs) for key in _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity}
     if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
         values["env.observations"] = "legacy"
     layers = [

@@ -20,6 +20,7 @@ from rlaunch.common import keyboard
 from rlaunch.common.printable import printable
 from rlaunch.envs.base import Array
 from rlaunch.envs.make import derive_seeds
+from rlaunch.play import goal_map
 from rlaunch.play.trained import PlayOptions, Trained, prepare_player
 from rlaunch.runs.rundir import RunDir
 
@@ -43,9 +44,14 @@ def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
         while not over:
             picture = player.env.games[0].render()
             with torch.inference_mode():
-                step = player.step(player.choose())
+                choice = player.choose()
+                cosines = goal_map.goal_cosines(player.agent, player.env, choice.state)
+                step = player.step(choice)
             score, over = score + float(step.rewards[0]), bool(step.episodes)
-            yield Moment(picture, f"{title}  score {score:g}", over)
+            caption = f"{title}  score {score:g}"
+            if cosines is not None:
+                picture, caption = goal_map.tinted(picture, cosines), f"{caption}  yellow: where the goal points"
+            yield Moment(picture, caption, over)
         player.env.close()
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from rlaunch.algos.agent import Rollout
 from rlaunch.algos.feudal import FeudalState
 from rlaunch.algos.make import make_agent
-from rlaunch.algos.networks import Encoder
+from rlaunch.algos.networks import Encoder, Keypoints
 from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
 from rlaunch.config import load
 from rlaunch.envs.base import Spaces
@@ -21,11 +21,14 @@ from rlaunch.train.rollout.player import Player
 HORIZON, LENGTH, BATCH = 4, 13, 3
 VECTORS, IMAGES = Spaces((5,), 3), Spaces((9, 9, 2), 3)
 both_agents = pytest.mark.parametrize("name", ["a3c", "feudal"])
+every_variant = pytest.mark.parametrize("name", ["a3c", "feudal", "feudal with random goals"])
+ADDITIONS = {"manager_memory": 5, "distance_weight": 0.1, "random_goals": 0.5, "random_goal_steps": 3}
 
 
 def build(name, spaces=VECTORS, seed=0, start_rate=0.1):
     torch.manual_seed(seed)
-    feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2)
+    name, _, variant = name.partition(" ")
+    feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2, **ADDITIONS if variant else {})
     settings = AgentSettings(name, (Convolution(4, 3, 2), Convolution(3, 3, 1, 1)), (8,), "elu", 7, feudal=feudal)
     agent = make_agent(spaces, settings)
     for parameter in agent.parameters():
@@ -42,12 +45,16 @@ def build(name, spaces=VECTORS, seed=0, start_rate=0.1):
     return agent, rollout
 
 
+def layers_with_gradient(agent):
+    return {name.partition(".")[0] for name, p in agent.named_parameters() if p.grad is not None and p.grad.any()}
+
+
 def unroll(agent, rollout, steps=slice(None), state=None):
     logits, *_, state = agent(rollout.observations[steps], rollout.starts[steps], state or rollout.state)
     return logits, state
 
 
-@both_agents
+@every_variant
 @given(seed=st.integers(0, 10_000), spaces=st.sampled_from([VECTORS, IMAGES]))
 def test_logits_when_acting_equal_logits_when_training(name, seed, spaces):
     agent, rollout = build(name, spaces, seed)
@@ -59,7 +66,7 @@ def test_logits_when_acting_equal_logits_when_training(name, seed, spaces):
     assert_close(torch.stack(acted), unroll(agent, rollout)[0], atol=1e-4, rtol=1e-4)
 
 
-@both_agents
+@every_variant
 @given(seed=st.integers(0, 10_000), cut=st.integers(1, LENGTH))
 def test_a_rollout_split_anywhere_gives_the_same_outputs(name, seed, cut):
     agent, rollout = build(name, seed=seed)
@@ -123,8 +130,52 @@ def test_the_worker_sums_the_last_horizon_of_goals():
 def test_which_loss_reaches_which_parameter(term, reached):
     agent, rollout = build("feudal")
     agent.loss_terms(rollout)[term].backward()
-    with_gradient = (name for name, p in agent.named_parameters() if p.grad is not None and p.grad.any())
-    assert {name.partition(".")[0] for name in with_gradient} == reached
+    assert layers_with_gradient(agent) == reached
+
+
+@pytest.mark.parametrize(
+    ("term", "reached"),
+    [
+        ("policy_loss", {"encoder", "worker", "action_embeddings", "goal_projection"}),
+        ("manager_loss", {"encoder", "manager", "goal_head"}),
+        ("manager_value_loss", {"encoder", "manager", "manager_critic"}),
+        ("distance_loss", {"encoder", "latent"}),
+    ],
+)
+def test_with_a_memory_of_its_own_the_manager_leaves_the_latent_space_to_the_distance_loss(term, reached):
+    agent, rollout = build("feudal with random goals")
+    agent.loss_terms(rollout)[term].backward()
+    assert layers_with_gradient(agent) == reached
+
+
+def test_random_goals_are_held_and_annealed_and_never_played_in_evaluation():
+    torch.manual_seed(0)
+    feudal = FeudalSettings(goal_size=4, horizon=2, random_goals=0.8, random_goal_steps=5, random_goal_half_life=10)
+    agent = make_agent(VECTORS, AgentSettings("feudal", dense=(), memory=2, feudal=feudal))
+    observations, starts = torch.randn(40, 200, 5), torch.zeros(40, 200).bool()
+
+    def goals():
+        return agent(observations, starts, agent.initial_state(200)).goals[2:].unflatten(0, (8, 5))
+
+    agent.eval()
+    own = goals()
+    assert (own.diff(dim=1) != 0).any(-1).all()
+    agent.train()
+    for updates, share in {0: 0.8, 20: 0.2}.items():
+        agent.after_update(updates)
+        given = goals()
+        is_random = (given != own).any(-1).any(1)
+        assert is_random.float().mean().item() == pytest.approx(share, abs=0.04)
+        held = given.transpose(1, 2)[is_random]
+        assert (held == held[:, :1]).all() and held[:, 0].mean(0).norm() < 0.15
+        assert_close(held.norm(dim=-1), torch.ones(held.shape[:2]), atol=2e-3, rtol=0)
+
+
+def test_a_keypoint_is_the_centre_and_the_amount_of_a_channels_activity():
+    images = torch.zeros(1, 3, 5, 2)
+    images[0, 0, 4, 0], images[0, 2, 4, 0] = 1, 2
+    # The masses 1 and 4 are in the rows -1 and 1 of the column 1, and a mass of 1 at the centre is added.
+    assert_close(Keypoints(3, 5)(images)[0], torch.tensor([[3 / 6, 0], [5 / 6, 0], [5 / 6, 0]]))
 
 
 def test_the_manager_sees_only_the_games_reward():

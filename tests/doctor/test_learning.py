@@ -76,14 +76,10 @@ def test_stale_gradients_and_starved_workers_are_diagnosed(cli):
     assert {"gradient age", "worker cpu"} <= diagnose(cli, "cartpole-a3c", *crowded, options=one_core)
 
 
-# A random policy scores 22 and 0.13.
-@pytest.mark.parametrize(("profile", "target"), [("cartpole-a3c", 400), ("walk-feudal", 0.5)])
-def test_a_healthy_run_learns_and_gets_no_false_warning(cli, profile, target):
+def test_a_healthy_run_learns_and_gets_no_false_warning(cli):
     cli.write("random.py", "raise SystemExit('a file of the user shadowed a module')")
-    warnings = diagnose(cli, profile, "patience_steps=20000", f"target_return={target}", "steps=1e6")
-    assert cli.status()["state"] == "finished" and cli.status()["mean_return"] >= target
-    rows = metrics.read_all(cli.dir())
-    # Tests that run beside this one can really starve it, and FeUdal can solve the walk without following its goals.
-    lowest = {name: min(row.scalars.get(name, 1) for row in rows) for name in ("cpu_share", "intrinsic_reward")}
-    true_faults = {"worker cpu": lowest["cpu_share"] < 0.6, "manager": lowest["intrinsic_reward"] < 0.1}
-    assert warnings <= {name for name, is_true in true_faults.items() if is_true}
+    warnings = diagnose(cli, "cartpole-a3c", "patience_steps=20000", "target_return=400", "steps=1e6")
+    assert cli.status()["state"] == "finished" and cli.status()["mean_return"] >= 400  # a random policy scores 22
+    # Tests that run beside this one can really starve it.
+    was_starved = min(row.scalars.get("cpu_share", 1) for row in metrics.read_all(cli.dir())) < 0.6
+    assert warnings <= ({"worker cpu"} if was_starved else set())

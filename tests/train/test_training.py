@@ -211,6 +211,15 @@ def test_from_takes_the_layers_that_the_weights_need(cli):
     assert "another network" in cli.refused("up", *short, "--from", "old", "--set", "agent.memory=9", code=1)
 
 
+def test_from_takes_the_manager_that_feudals_weights_need(cli):
+    short = [*LEAN, "-w", 1, "--steps", 256, "--mode", "child"]
+    cli.run("up", "walk-feudal", *short, "--name", "old")
+    still = ("--set", "optimizer.learning_rate=0", "-e", "rlaunch/DelayedWalk-v0", "--set", "agent.normalise=true")
+    heir = cli.run("up", "rooms-feudal", *short, *still, "--from", "old", "--name", "heir")
+    assert "agent.feudal.manager_memory" in heir.stderr
+    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
+
+
 def test_loading_a_checkpoint_unpickles_no_object_and_refuses_a_newer_format(tmp_path):
     class Trap:
         def __reduce__(self):
