@@ -1,49 +1,31 @@
-"""Atari games on ale-py's emulator, under the rules that their old and new ids stand for."""
+"""Atari games on ale-py's emulator, under the rules of their ids and of `env.atari`."""
 
 import random
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from PIL import Image
 
 from rlaunch.common.references import import_object
+from rlaunch.envs.atari_rules import MAX_FRAMES, Rules, atari_ids, parse_id
 from rlaunch.envs.base import Array, Game
-from rlaunch.envs.families import ATARI_ID, atari_ids, atari_roms
 from rlaunch.envs.images import shrink
 from rlaunch.envs.observations import ImageReader, Observer
 from rlaunch.envs.settings import EnvSettings
 
-MAX_FRAMES = 108_000
+__all__ = ["MAX_FRAMES", "AtariGame", "Rules", "known_ids", "make_game", "make_gymnasium_env", "parse_id"]
 
-
-class Rules(NamedTuple):
-    rom: str
-    skips: tuple[int, ...]
-    sticky: float
-
-
-def parse_id(env_id: str) -> Rules | None:
-    """The rules of an Atari id, or None for any other id."""
-    match = ATARI_ID.fullmatch(env_id)
-    if not match or match[1].lower() not in atari_roms():
-        return None
-    rom, variant, version = atari_roms()[match[1].lower()], (match[2] or "").lower(), match[3]
-    skips: tuple[int, ...] = (4,) if version == "5" else (2, 3, 4)
-    if variant == "noframeskip":
-        skips = (1,)
-    elif variant == "deterministic":
-        skips = (3,) if rom == "space_invaders" else (4,)  # as in Gym: at 4 the lasers are invisible
-    return Rules(rom, skips, 0.0 if version == "4" else 0.25)
-
-
+NOOP = 0
 known_ids = atari_ids
 
 
 class AtariGame(Game):
     def __init__(self, rules: Rules, settings: EnvSettings, seed: int) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        fixed_skip = len(rules.skips) == 1
+        self._protocol = own = settings.atari
+        # The emulator's own repeat is faster, but hides the frames within a step.
+        fixed_skip = len(rules.skips) == 1 and not (own.max_of_frames or own.noop_starts)
         self._ale = ALEInterface()
         self._ale.setInt("random_seed", seed % 2**31)
         self._ale.setInt("frame_skip", rules.skips[0] if fixed_skip else 1)
@@ -52,38 +34,56 @@ class AtariGame(Game):
         rom = roms.get_rom_path(rules.rom)
         assert rom
         self._ale.loadROM(rom)
-        self._buttons = [button.value for button in self._ale.getMinimalActionSet()]
+        buttons = self._ale.getLegalActionSet() if own.full_actions else self._ale.getMinimalActionSet()
+        self._buttons = [button.value for button in buttons]
         self.actions = len(self._buttons)
         self._repeats = None if fixed_skip else rules.skips
         self._random = random.Random(seed)
-        self._screen = np.empty(self._ale.getScreenDims(), np.uint8)
+        shape = (*self._ale.getScreenDims(), 3)
+        self._screen, self._earlier = np.empty((2, *shape[: 3 if settings.colour else 2]), np.uint8)
         rows = self._screen[slice(*settings.atari_rows)]
-        self._playfield = Image.frombuffer("L", rows.shape[::-1], rows, "raw", "L", 0, 1)  # shares its memory
+        # It shares the screen's memory.
+        self._playfield = None if settings.colour else Image.frombuffer("L", rows.shape[::-1], rows, "raw", "L", 0, 1)
         self._size, self._colour = settings.size, settings.colour
         reader = ImageReader(
-            shape=(*self._screen.shape, 3), axes="hwc", size=settings.size, rows=settings.atari_rows,
+            shape=shape, axes="hwc", size=settings.size, rows=settings.atari_rows,
             grey=None if settings.colour else "luminance",
         )  # fmt: skip
         self.observer, self._reader = Observer([reader]), reader
 
-    def _frame(self) -> Array:
-        if self._colour:
-            return self._reader.read(self._ale.getScreenRGB())
+    def _grab(self, screen: Array) -> None:
         # The emulator's own grey is the reader's, and much faster.
-        self._ale.getScreenGrayscale(self._screen)
-        return shrink(self._playfield, self._size)
+        (self._ale.getScreenRGB if self._colour else self._ale.getScreenGrayscale)(screen)
+
+    def _frame(self, pooled: bool = False) -> Array:
+        self._grab(self._screen)
+        if pooled:
+            np.maximum(self._screen, self._earlier, out=self._screen)
+        return self._reader.read(self._screen) if self._playfield is None else shrink(self._playfield, self._size)
 
     def reset(self) -> Array:
         self._ale.reset_game()
+        if most := self._protocol.noop_starts:
+            for _ in range(self._random.randint(1, most)):
+                self._ale.act(NOOP)
+                if self._ale.game_over():
+                    self._ale.reset_game()
+        self._lives, self.lost_life = self._ale.lives(), False
         return self._frame()
 
     def step(self, action: int) -> tuple[Array, float, bool, bool]:
-        ale, button = self._ale, self._buttons[action]
-        if self._repeats is None:
-            reward = ale.act(button)
-        else:
-            reward = sum(ale.act(button) for _ in range(self._random.choice(self._repeats)))
-        return self._frame(), reward, ale.game_over(with_truncation=False), ale.game_truncated()
+        ale, button, pooled = self._ale, self._buttons[action], self._protocol.max_of_frames
+        reward = 0
+        if self._repeats is not None:
+            for _ in range(self._random.choice(self._repeats) - 1):
+                reward += ale.act(button)
+        if pooled:
+            self._grab(self._earlier)
+        reward += ale.act(button)
+        if self._protocol.life_signal:
+            before, self._lives = self._lives, ale.lives()
+            self.lost_life = self._lives < before
+        return self._frame(pooled), reward, ale.game_over(with_truncation=False), ale.game_truncated()
 
     def render(self) -> Array:
         return self._ale.getScreenRGB()
@@ -93,10 +93,12 @@ def make_gymnasium_env(_name: str, settings: EnvSettings) -> Any:
     rules = parse_id(settings.id)
     assert rules
     skip = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
-    return import_object("ale_py.env:AtariEnv")(
-        rules.rom, frameskip=skip, repeat_action_probability=rules.sticky, max_num_frames_per_episode=MAX_FRAMES,
-        **settings.options,
+    pools = settings.atari.max_of_frames and isinstance(skip, int) and skip > 1
+    env = import_object("ale_py.env:AtariEnv")(
+        rules.rom, frameskip=1 if pools else skip, repeat_action_probability=rules.sticky,
+        max_num_frames_per_episode=MAX_FRAMES, **{"full_action_space": settings.atari.full_actions} | settings.options,
     )  # fmt: skip
+    return import_object("gymnasium.wrappers:MaxAndSkipObservation")(env, skip) if pools else env
 
 
 def make_game(_name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:

@@ -111,7 +111,10 @@ class _Outcome(NamedTuple):
 
 
 class Step(_Outcome):
-    """Where an episode ended, `observations` already holds the first one of the next."""
+    """Where an episode ended, `observations` already holds the first one of the next.
+
+    A lost life can make a step `terminated` too. The game then goes on, and `episodes` has only whole games.
+    """
 
     # By slot, the last observation of each episode that was truncated. It is no field, so a step unpacks into five.
     final_observations: Mapping[int, Array] = MappingProxyType({})
@@ -124,6 +127,7 @@ class Game:
     action_space: ActionSpace | None = None  # for actions other than 0 to `actions` - 1
     observer: "Observer | None" = None  # what makes a frame of an observation, where the two differ
     observation: Any = None  # the latest one before that; where this is None, `render` gives it
+    lost_life = False  # whether learning is to take the latest step as an episode's last, though the game goes on
 
     def reset(self) -> Array:
         raise NotImplementedError
@@ -217,6 +221,8 @@ class Env:
                     final = stack[slot, None].copy()
                     finals[slot] = (self._augment(final) if self._augment else final)[0]
                 stack[slot] = np.tile(game.reset(), self.frames)
+            elif game.lost_life:
+                terminated[slot] = True
         self.observations = self._augment(stack) if self._augment else stack
         step = Step(self.observations, rewards, terminated, truncated, episodes)
         if finals:

@@ -1,19 +1,17 @@
 """The table of environment families. It imports no emulator, so the command line can use it."""
 
 import importlib.util
-import json
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
+from rlaunch.envs import atari_rules, atari_scores
 from rlaunch.envs.family import MIB, Family
 from rlaunch.envs.settings import EnvSettings
 
@@ -38,7 +36,6 @@ PROCGEN_SCORES = {
     "starpilot": ((2.5, 64), (1.5, 35)),
 }
 DOOM_IDS = ("doom-dense", "doom-sparse", "doom-very-sparse")
-ATARI_ID = re.compile(r"(?:ALE/)?([a-z0-9]+?)(Deterministic|NoFrameskip)?-v([045])", re.IGNORECASE)
 _PROCGEN_ID = re.compile(r"(?:procgen:)?(?:procgen-)?([a-z]+)(?:-v0)?")
 _MARIO_ID = re.compile(r"(?:mario|supermariobros)-([1-8]-[1-4])(?:-v0)?")
 _MINIGRID_ID = re.compile(r"(?:minigrid:)?((?:MiniGrid|BabyAI)-.+)", re.IGNORECASE)
@@ -46,32 +43,6 @@ _MUJOCO_TASKS = (
     "Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedDoublePendulum", "InvertedPendulum",
     "Pusher", "Reacher", "Swimmer", "Walker2d",
 )  # fmt: skip
-
-
-@cache
-def atari_roms() -> dict[str, str]:
-    """The names of ale-py's games, by the same without underscores. They are read without loading the emulator."""
-    package = importlib.util.find_spec("ale_py")
-    if package is None or package.origin is None:
-        return {}
-    listing = Path(package.origin).parent / "roms" / "md5.json"
-    roms = (Path(file).stem for file in json.loads(listing.read_bytes()))
-    return {rom.replace("_", ""): rom for rom in roms}
-
-
-def _atari_game(env_id: str) -> str | None:
-    match = ATARI_ID.fullmatch(env_id)
-    if match is None:
-        return None
-    if not atari_roms() and (match[2] or env_id.upper().startswith("ALE/")):
-        return match[1].lower()  # so that the error is about the missing emulator
-    return atari_roms().get(match[1].lower())
-
-
-def atari_ids() -> list[str]:
-    names = [rom.title().replace("_", "") for rom in atari_roms().values()]
-    forms = ("{}Deterministic-v4", "{}NoFrameskip-v4", "{}-v4", "ALE/{}-v5")
-    return [form.format(name) for name in names for form in forms]
 
 
 def _doom_game(env_id: str) -> str | None:
@@ -107,8 +78,9 @@ _GYM_GAME, _GYM_ENV = "rlaunch.envs.gym:make_game", "rlaunch.envs.gym:make_gymna
 # Gymnasium takes any id, so it comes last.
 FAMILIES = (
     Family(
-        name="atari", parse=_atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",), crops=True,
-        make_gymnasium="rlaunch.envs.atari:make_gymnasium_env",
+        name="atari", parse=atari_rules.atari_game, make_game="rlaunch.envs.atari:make_game", packages=("ale_py",),
+        make_gymnasium="rlaunch.envs.atari:make_gymnasium_env", crops=True,
+        reference_scores=atari_scores.reference_scores, protocol=atari_rules.protocol,
     ),
     Family(
         name="doom", ids=DOOM_IDS, parse=_doom_game, make_game="rlaunch.envs.doom:make_game",
@@ -220,3 +192,9 @@ def normalised_score(settings: EnvSettings, score: float) -> float | None:
     family, game = find_family(settings)
     scores = family.reference_scores(game, settings) if family.reference_scores else None
     return None if scores is None else (score - scores[0]) / (scores[1] - scores[0])
+
+
+def protocol_of(settings: EnvSettings) -> str | None:
+    """The rules that a score was earned under, in a family whose published scores depend on them."""
+    family, _ = find_family(settings)
+    return family.protocol(settings) if family.protocol else None

@@ -62,6 +62,8 @@ class Family:
 
     # The scores of a game that count as 0 and 1, or None where there are none.
     reference_scores: Callable[[str, EnvSettings], tuple[float, float] | None] | None = None
+    # The rules that a score was earned under, in words. With it, the reference scores are taken as a human's.
+    protocol: Callable[[EnvSettings], str] | None = None
     has_levels: bool = False  # whether `env.procgen` chooses its levels, so that some can be held out
     crops: bool = False  # whether it reads `env.atari_rows`
     similar_rewards: bool = True  # whether one way to clip and scale rewards suits all its games

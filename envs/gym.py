@@ -14,7 +14,7 @@ import numpy as np
 
 from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.references import import_object
-from rlaunch.envs import families, gym_spaces, old_gym, tasks
+from rlaunch.envs import atari_rules, families, gym_spaces, old_gym, tasks
 from rlaunch.envs.base import Array, Game
 from rlaunch.envs.observations import GridReader, ImageReader
 from rlaunch.envs.settings import EnvSettings
@@ -26,11 +26,11 @@ _PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.
 
 def _registered(name: str, env_id: str) -> str:
     """The id as Gymnasium spells it."""
-    if (name.casefold().startswith("ale/") or "-ram" in name.casefold()) and families.atari_roms():
+    if (name.casefold().startswith("ale/") or "-ram" in name.casefold()) and atari_rules.atari_roms():
         importlib.import_module("ale_py")  # which registers them
     spelt = {known.casefold(): known for known in gymnasium.registry}.get(name.casefold(), name)
     if spelt not in gymnasium.registry and not any(known.startswith(f"{spelt}-v") for known in gymnasium.registry):
-        known = {*gymnasium.registry, *families.known_ids(), *families.atari_ids()}
+        known = {*gymnasium.registry, *families.known_ids(), *atari_rules.atari_ids()}
         advice = suggest(name, known)
         if ":" not in env_id:
             advice += f" If a package registers it, write PACKAGE:{name}."

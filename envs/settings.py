@@ -35,6 +35,13 @@ class ProcgenSettings(Section, frozen=True):
         return max(self.start_level, start_level) < end
 
 
+class AtariSettings(Section, frozen=True):
+    max_of_frames: bool = False
+    noop_starts: Annotated[int, Meta(ge=0, le=1000)] = 0
+    full_actions: bool = False
+    life_signal: bool = False
+
+
 class EnvSettings(Section, frozen=True):
     id: Annotated[str, Meta(min_length=1)]
     batch: Annotated[int, Meta(ge=1, le=4096)] = 8
@@ -49,6 +56,7 @@ class EnvSettings(Section, frozen=True):
     observations: Treatment = "auto"
     wrappers: tuple[Any, ...] = ()
     family: Annotated[str, Meta(pattern=r"\A[\w.]+:\w+\Z")] | None = None
+    atari: AtariSettings = AtariSettings()
 
     def __post_init__(self) -> None:
         if self.atari_rows[0] >= self.atari_rows[1]:

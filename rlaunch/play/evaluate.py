@@ -12,7 +12,7 @@ import torch
 from rlaunch.common.errors import UserError
 from rlaunch.common.intervals import half_width
 from rlaunch.envs.base import Episode
-from rlaunch.envs.families import find_family, normalised_score
+from rlaunch.envs.families import find_family, normalised_score, protocol_of
 from rlaunch.envs.make import derive_seeds
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.play import goals
@@ -98,6 +98,7 @@ def main(path: str, encoded_options: str) -> None:
         result = score(trained, options.episodes, options.seed)
     result |= {
         "env_id": trained.env_settings.id,
+        "protocol": protocol_of(trained.env_settings),
         "checkpoint": str(trained.path),
         "step": trained.saved.tally.step,
         "seed": options.seed,

@@ -60,6 +60,8 @@ class Group(Struct):
     threshold: float | None
     final_value: float | None
     value_interval: float | None
+    human_normalised: float | None  # the final return, where a random policy has 0 and a human 1
+    protocol: str | None
 
 
 class Comparison(Struct, dict=True):
@@ -136,10 +138,13 @@ def _result(
     )  # fmt: skip
 
 
-def _group(label: str, method: str, results: Sequence[RunResult], curves: Sequence[Curve]) -> Group:
+def _group(label: str, method: str, results: Sequence[RunResult], runs: Sequence[Summary]) -> Group:
     final_return, interval = _mean(result.final_return for result in results)
     final_value, value_interval = _mean(result.final_value for result in results)
     names = dict.fromkeys(name for result in results for name in result.metrics)
+    protocol, human_normalised = runs[0].protocol(), None
+    if protocol and final_return is not None and (scores := runs[0].reference_scores()):
+        human_normalised = Scale(None, *scores, "reference").apply(final_return)
     return Group(
         label=label,
         settings=results[0].settings,
@@ -149,13 +154,15 @@ def _group(label: str, method: str, results: Sequence[RunResult], curves: Sequen
         reached=sum(result.steps_to_threshold is not None for result in results),
         steps_to_threshold=_median_or_never([result.steps_to_threshold for result in results]),
         seconds_to_threshold=_median_or_never([result.seconds_to_threshold for result in results]),
-        curve=_mean_curve(curves),
+        curve=_mean_curve([run.curve for run in runs]),
         metrics={name: _mean(result.metrics.get(name) for result in results)[0] or 0.0 for name in names},
         task=results[0].task,
         method=method,
         threshold=results[0].threshold,
         final_value=final_value,
         value_interval=value_interval,
+        human_normalised=human_normalised,
+        protocol=protocol,
     )
 
 
@@ -249,6 +256,7 @@ def compare(
     )
     for (task, method), own in _indices(zip(tasks, methods, strict=True)).items():
         label = f"{task}: {method}" if task and len(on_task) > 1 else method
-        comparison.curves.append([summaries[index].curve for index in own])
-        comparison.groups.append(_group(label, method, [results[index] for index in own], comparison.curves[-1]))
+        members = [summaries[index] for index in own]
+        comparison.curves.append([run.curve for run in members])
+        comparison.groups.append(_group(label, method, [results[index] for index in own], members))
     return comparison

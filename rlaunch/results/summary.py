@@ -48,6 +48,10 @@ class Summary:
         family, game = built_in_family(env.id)
         return family.reference_scores(game, env) if family.reference_scores else None
 
+    def protocol(self) -> str | None:
+        env = self.profile.env
+        return describe(env) if env and env.id and (describe := built_in_family(env.id)[0].protocol) else None
+
 
 def summarise(run: RunDir, metric: str) -> Summary:
     status, profile = read_status(run), stored_profile(run)

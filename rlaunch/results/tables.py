@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,14 @@ def window_text(comparison: Comparison) -> str:
     return f"the last {' or '.join(map(str, sorted(windows - {1})))} logged values"
 
 
+def _protocols(groups: Sequence[Group]) -> list[str]:
+    labels = defaultdict(list)
+    for group in groups:
+        labels[group.protocol].append(group.label)
+    whose = {protocol: f" of {' and '.join(own)}" * (len(labels) > 1) for protocol, own in labels.items()}
+    return [f"The protocol{whose[protocol]}: {protocol}." for protocol in labels if protocol]
+
+
 def settings_table(comparison: Comparison) -> Table:
     """A row for each setting on each task."""
     groups, tasks, metric = comparison.groups, comparison.tasks, spoken(comparison.metric)
@@ -78,6 +87,8 @@ def settings_table(comparison: Comparison) -> Table:
     columns[f"final {metric}"] = [final(group) for group in groups]
     if comparison.metric != RETURN and any(group.final_return is not None for group in groups):
         columns["final return"] = [_number(group.final_return) for group in groups]
+    if any(group.human_normalised is not None for group in groups):
+        columns["human-normalised"] = [_number(group.human_normalised) for group in groups]
     for name in dict.fromkeys(name for group in groups for name in group.metrics if name != comparison.metric):
         columns[spoken(name)] = [_number(group.metrics.get(name)) for group in groups]
     caption = [f"A run's final {metric} is the mean of {window}."] if (window := window_text(comparison)) else []
@@ -92,6 +103,7 @@ def settings_table(comparison: Comparison) -> Table:
         columns["time"] = [_duration(group.seconds_to_threshold) for group in groups]
         if any(len(group.runs) > 1 for group in groups):
             caption.append("Steps and time are medians.")
+    caption += _protocols(groups)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names, " ".join(caption))
 
 

@@ -36,6 +36,10 @@ def _mean(score: dict[str, Any]) -> str:
 def show(result: dict[str, Any]) -> None:
     print(f"mean return {_mean(result)} over {result['episodes']} episodes of {result['env_id']}")
     print(f"from {min(result['returns']):g} to {max(result['returns']):g}; checkpoint of step {result['step']:,}")
+    if result["protocol"]:
+        if result["normalised"] is not None:
+            print(f"human-normalised {result['normalised']:.2f}, where a random policy has 0 and a human 1")
+        print(f"protocol: {result['protocol']}")
     if result["metrics"]:
         print("  ".join(f"{name} {value:,.2f}" for name, value in result["metrics"].items()))
     if "goals" in result:

@@ -1,0 +1,87 @@
+"""The field's Atari protocol, against Gymnasium's and ale-py's own."""
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+from PIL import Image
+
+from rlaunch.envs.atari_rules import atari_roms
+from rlaunch.envs.atari_scores import RANDOM_AND_HUMAN
+from rlaunch.envs.families import normalised_score, protocol_of
+from rlaunch.envs.images import shrink
+from rlaunch.envs.make import make_env, make_plain_env
+from rlaunch.envs.settings import AtariSettings, EnvSettings
+
+gymnasium.register_envs(ale_py)
+
+
+def whole_screen(env_id, colour=False, **protocol):
+    return EnvSettings(
+        env_id, size=(70, 80), frames=1, atari_rows=(0, 210), colour=colour, atari=AtariSettings(**protocol)
+    )
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_frame_is_the_maximum_of_the_last_two_and_any_of_the_18_actions_can_be_taken(colour):
+    ours = make_env(whole_screen("AsteroidsDeterministic-v4", colour, max_of_frames=True, full_actions=True), [0])
+    options = {"repeat_action_probability": 0, "frameskip": 1, "full_action_space": True}
+    theirs = gymnasium.make("ALE/Asteroids-v5", obs_type="rgb" if colour else "grayscale", **options)
+    theirs.reset(seed=0)
+    theirs.reset()
+    flickers = 0
+    assert ours.spaces.actions == 18
+    for action in np.random.default_rng(0).integers(18, size=150).tolist():
+        screens, rewards, *_ = zip(*(theirs.step(action) for _ in range(4)), strict=True)
+        step, pooled = ours.step([action]), np.maximum(*screens[2:])
+        assert np.array_equal(step.observations[0], shrink(Image.fromarray(pooled), (70, 80), colour))
+        assert step.rewards[0] == sum(rewards)
+        flickers += not np.array_equal(pooled, screens[3])
+    assert flickers > 100
+
+
+def test_the_gymnasium_environment_of_a_trained_policy_has_the_same_frames_and_actions():
+    settings = whole_screen("AsteroidsDeterministic-v4", colour=True, max_of_frames=True, full_actions=True)
+    ours, plain = make_env(settings, [0]), make_plain_env(settings, {})
+    plain.reset()
+    for action in range(18):
+        assert np.array_equal(ours.step([action]).observations[0], ours.observer.frame(plain.step(action)[0]))
+
+
+def test_a_game_starts_after_a_seeded_number_of_no_op_frames():
+    def starts(seed):
+        game = make_env(whole_screen("ALE/Breakout-v5", noop_starts=4), [seed]).games[0]
+        return [game.reset() is not None and game._ale.getEpisodeFrameNumber() for _ in range(25)]
+
+    assert set(starts(0)) == {1, 2, 3, 4} and starts(0) == starts(0) != starts(1)
+
+
+@pytest.mark.parametrize(("life_signal", "ends"), [(False, 1), (True, 5)])
+def test_a_lost_life_ends_an_episode_for_learning_but_not_for_the_score(life_signal, ends):
+    env, random = make_env(whole_screen("ALE/Breakout-v5", life_signal=life_signal), [0]), np.random.default_rng(0)
+    for _ in range(2):
+        steps = [env.step(random.integers(4, size=1))]
+        while not steps[-1].episodes:
+            steps.append(env.step(random.integers(4, size=1)))
+        assert sum(step.terminated[0] for step in steps) == ends
+        assert steps[-1].episodes == [(0, sum(step.rewards[0] for step in steps), len(steps), {})]
+
+
+def test_human_normalised_scores_cover_the_57_games():
+    assert len(RANDOM_AND_HUMAN) == 57 and RANDOM_AND_HUMAN.keys() <= atari_roms().keys()
+    assert normalised_score(EnvSettings("ALE/SpaceInvaders-v5"), (148 + 1668.7) / 2) == pytest.approx(0.5)
+    assert normalised_score(EnvSettings("PongDeterministic-v4"), 14.6) == 1
+    assert normalised_score(EnvSettings("ALE/Tetris-v5"), 3) is None
+
+
+def test_the_protocol_is_named():
+    assert protocol_of(EnvSettings("Pong-v4", max_steps=1000)) == (
+        "no sticky actions, no no-op starts, the minimal action set, an action repeat of 2 to 4, a cropped screen, "
+        "games cut off at 1,000 steps"
+    )
+    everything = whole_screen("ALE/Pong-v5", max_of_frames=True, noop_starts=30, full_actions=True, life_signal=True)
+    assert protocol_of(everything) == (
+        "sticky actions of 0.25, up to 30 no-op starts, all 18 actions, an action repeat of 4, the maximum of the last "
+        "two frames, a signal at each lost life, whole games of up to 108,000 frames"
+    )
+    assert protocol_of(EnvSettings("CartPole-v1")) is None
