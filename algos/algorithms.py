@@ -91,7 +91,7 @@ class _Feudal(Algorithm):
         feudal = profile.agent.feudal
         detail = f"their spread is {spread:.4f}, where 0 is one fixed goal and 1 is every direction"
         if spread < MIN_GOAL_SPREAD and step >= profile.patience_steps / 10:
-            fix = "rlaunch up PROFILE --set agent.feudal.manager_weight=1 --set agent.feudal.goal_size=64"
+            fix = "rlaunch up PROFILE --set agent.feudal.manager_weight=1 --set agent.feudal.distance_weight=0.1"
             yield Finding("goals", f"constant, which leaves a plain A3C: {detail}", fix)
         else:
             yield Finding("goals", detail)

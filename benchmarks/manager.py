@@ -1,21 +1,80 @@
-"""Does FeUdal's manager matter? A3C, FeUdal, and FeUdal without the manager's loss, on a delayed reward."""
+"""Does FeUdal's manager matter? FeUdal, A3C with an LSTM, and FeUdal with an untrained manager, with the same steps.
+
+Each final checkpoint plays with its own goals, and a trained manager's also with constant and with shuffled ones.
+"""
 
 import argparse
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
 
 from common import private_home, rlaunch
 
-VARIANTS = {"a3c": "agent.name=a3c", "feudal": "agent.name=feudal", "no-manager": "agent.feudal.manager_weight=0"}
+from rlaunch.common.intervals import half_width
+from rlaunch.machine.cores import usable_core_count
+from rlaunch.runs import home, metrics
+
+SOLVED = 0.5
+EPISODES = 50
+# The best that A3C did in as many trials as FeUdal had, on a seed that is not reported.
+A3C = {
+    "rooms-feudal": [],
+    "minigrid-feudal": [],
+}
+
+
+def settings_of(profile: str, variant: str) -> list[str]:
+    return {
+        "feudal": [],
+        "a3c": ["agent.name=a3c", *A3C[profile]],
+        "untrained": ["agent.feudal.manager_weight=0"],
+        "random": ["agent.name=random", "steps=1"],
+    }[variant]
+
+
+def measure(profile: str, variant: str, seed: int, folder: Path) -> dict[str, float]:
+    name = f"{profile}-{variant}-{seed}"
+    if (kept := folder / f"{name}.json").exists():
+        return dict(json.loads(kept.read_text()))
+    settings = [f"--set={setting}" for setting in ["tensorboard=false", *settings_of(profile, variant)]]
+    rlaunch("up", profile, "--name", name, "--seed", seed, "--mode=child", *settings)
+    play = ("eval", name, "--episodes", EPISODES, "--json")
+    if variant == "feudal":
+        constant, shuffled = (json.loads(rlaunch(*play, "--goals", goals)) for goals in ("constant", "shuffled"))
+        result = {"return": constant["own_goals"]["mean_return"]}
+        result |= {"constant": constant["mean_return"], "shuffled": shuffled["mean_return"]}
+    else:
+        result = {"return": json.loads(rlaunch(*play))["mean_return"]}
+    rows = metrics.read_all(home.find_run(name))
+    last_tenth = [row.scalars for row in rows if row.step >= 0.9 * rows[-1].step]
+    if followed := [scalars["intrinsic_reward"] for scalars in last_tenth if "intrinsic_reward" in scalars]:
+        result["intrinsic"] = fmean(followed)
+    kept.write_text(json.dumps(result))
+    return result
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `rlaunch sweep`.")
-    parser.add_argument("--seeds", type=int, default=5)
-    options, passed_on = parser.parse_known_args()
-    with private_home():
-        for name, setting in VARIANTS.items():
-            arguments = ("--name", name, "--seeds", options.seeds, "--workers", 1, "--set", setting, *passed_on)
-            rlaunch("sweep", "walk-feudal", *arguments)
-        print(rlaunch("compare", *VARIANTS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profiles", nargs="+", choices=A3C, default=list(A3C))
+    parser.add_argument("--variants", nargs="+", default=["feudal", "a3c", "untrained", "random"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--parallel", type=int, default=usable_core_count())
+    parser.add_argument("--home", type=Path, required=True, help="keeps the runs, so that it can be done in parts")
+    options = parser.parse_args()
+    with private_home(options.home), ThreadPoolExecutor(options.parallel) as pool:
+        jobs = {
+            (profile, variant): [pool.submit(measure, profile, variant, seed, options.home) for seed in options.seeds]
+            for profile in options.profiles
+            for variant in options.variants
+        }
+        for (profile, variant), futures in jobs.items():
+            results = [future.result() for future in futures]
+            print(f"{profile} {variant}: solved {sum(result['return'] >= SOLVED for result in results)}")
+            for name in results[0]:
+                values = [result[name] for result in results]
+                each = " ".join(f"{value:.2f}" for value in values)
+                print(f"  {name:10} {fmean(values):.2f} ± {half_width(values) or 0:.2f}  ({each})", flush=True)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ def protocol(settings: EnvSettings) -> str:
     assert match
     _, skips, sticky = _rules("", match)
     repeats = f"{skips[0]} to {skips[-1]}" if len(skips) > 1 else str(skips[0])
+    is_cut = settings.max_steps is not None and settings.max_steps * skips[0] < MAX_FRAMES
     terms = [
         f"sticky actions of {sticky:g}" if sticky else "no sticky actions",
         f"up to {own.noop_starts} no-op starts" if own.noop_starts else "no no-op starts",
@@ -75,7 +76,6 @@ def protocol(settings: EnvSettings) -> str:
         *["the maximum of the last two frames"] * own.max_of_frames,
         *["a cropped screen"] * (settings.atari_rows != ATARI_SCREEN_ROWS),
         *["a signal at each lost life"] * own.life_signal,
-        f"whole games of up to {MAX_FRAMES:,} frames" if settings.max_steps is None
-        else f"games cut off at {settings.max_steps:,} steps",
-    ]  # fmt: skip
+        f"games cut off at {settings.max_steps:,} steps" if is_cut else f"whole games of up to {MAX_FRAMES:,} frames",
+    ]
     return ", ".join(terms)

@@ -4,6 +4,7 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
+from harness import LEAN
 from PIL import Image
 
 from rlaunch.envs.atari_rules import atari_roms
@@ -85,3 +86,14 @@ def test_the_protocol_is_named():
         "two frames, a signal at each lost life, whole games of up to 108,000 frames"
     )
     assert protocol_of(EnvSettings("CartPole-v1")) is None
+
+
+def test_eval_and_compare_give_the_human_normalised_score_and_name_the_protocol(cli):
+    settings = ("--set=agent.name=random", "--set=env.batch=1", "--steps=2000", "-w", 1, "--mode=child")
+    cli.run("up", "atari", "-e", "ALE/Breakout-v5", *LEAN, *settings)
+    played, (group,) = cli.json("eval", "--episodes", 2), cli.json("compare")["groups"]
+    assert played["normalised"] == pytest.approx((played["mean_return"] - 1.7) / (30.5 - 1.7))
+    assert group["human_normalised"] == pytest.approx((group["final_return"] - 1.7) / (30.5 - 1.7))
+    assert played["protocol"] == group["protocol"] and "up to 30 no-op starts" in group["protocol"]
+    table = " ".join(cli.run("compare", "--markdown").stdout.split())
+    assert "human-normalised" in table and f"The protocol: {group['protocol']}." in table

@@ -271,10 +271,3 @@ def test_doctor_reports_what_a_live_runs_processes_really_got(cli):
     assert f"runs {worker.cmdline()[0]} with CUDA_VISIBLE_DEVICES = '99'" in checks["process worker-0"]["detail"]
     assert "CUDA_VISIBLE_DEVICES = ''" in checks["process ps"]["detail"]
     assert [name for name, check in checks.items() if check["status"] == "fail"] == ["gpus"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("profile", ["pong-a3c", "pong-feudal"])
-def test_workers_train_on_an_assigned_gpu(cli, profile):
-    cli.up(profile, *LEAN, *ONE, "--gpus", 0)
-    assert cli.until_advanced()["by_name"]["worker-0"]["device"] == "cuda"

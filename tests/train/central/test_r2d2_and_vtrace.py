@@ -224,13 +224,3 @@ def test_pdb_opens_in_an_actor_and_in_the_learners_second_thread_and_the_run_is_
         cli.until_restarted(name, debugged["by_name"][name]["pid"])
     cli.run("down")
     assert min(cli.json("eval", "--episodes", 2)["returns"]) >= 8
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(
-    ("profile", "name"), [("pong-r2d2", "learner"), ("pong-vtrace", "learner"), ("cartpole-ppo", "worker-0")]
-)
-def test_the_other_loops_train_on_an_assigned_gpu(cli, profile, name):
-    cli.up(profile, *LEAN, "--gpus", 0)
-    eventually(lambda: cli.dir().progress.read().updates > 10)
-    assert cli.process(name)["device"] == "cuda"

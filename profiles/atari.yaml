@@ -1,0 +1,38 @@
+version: 1
+description: PPO for any Atari game, with sticky actions and the whole screen. Choose one with -e ALE/Breakout-v5.
+steps: 1_000_000
+patience_steps: 400_000
+env:
+  id: ALE/Pong-v5
+  batch: 8
+  size: [70, 80]
+  atari_rows: [0, 210]
+  frames: 3
+  atari: {max_of_frames: true, noop_starts: 30, life_signal: true}
+agent:
+  name: ppo
+  convolutions:
+    - {channels: 16, kernel: 4, stride: 4}
+    - {channels: 32, kernel: 3, stride: 2, padding: 1}
+    - {channels: 32, kernel: 3, stride: 2, padding: 1}
+  dense: [256]
+  activation: relu
+  normalise: true
+  trace: true
+  rollout: 64
+  gamma: 0.99
+  gae_lambda: 0.9
+  entropy_weight: 0.01
+  value_weight: 2
+  normalise_advantages: true
+  ppo:
+    epochs: 2
+    minibatches: 4
+    value_clip: null
+optimizer:
+  name: soap
+  learning_rate: 1.5e-3
+  anneal: true
+  beta2: 0.99
+  epsilon: 1e-7
+  max_gradient_norm: 5
