@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profiles", nargs="+", choices=A3C, default=list(A3C))
     parser.add_argument("--variants", nargs="+", default=["feudal", "a3c", "untrained", "random"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5, 10), help="none of these was tuned on")
     parser.add_argument("--parallel", type=int, default=usable_core_count())
     parser.add_argument("--home", type=Path, required=True, help="keeps the runs, so that it can be done in parts")
     options = parser.parse_args()

@@ -1,7 +1,7 @@
 version: 1
 description: FeUdal on one long level of MiniGrid's four rooms, from pixels. Needs the extra 'minigrid'.
 extend: rooms-feudal
-steps: 800_000
+steps: 1_000_000
 patience_steps: 600_000
 env:
   batch: 10
@@ -22,4 +22,7 @@ agent:
   feudal:
     novelty_weight: 0.005
     random_goal_steps: 15
-    random_goal_half_life: 400
+    random_goal_half_life: 550
+    manager_rate: 0.5
+optimizer:
+  anneal: true  # at a constant rate, the latent space warps once the agent keeps to one way
