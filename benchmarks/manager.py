@@ -17,27 +17,22 @@ from rlaunch.runs import home, metrics
 
 SOLVED = 0.5
 EPISODES = 50
-# The best that A3C did in as many trials as FeUdal had, on a seed that is not reported.
-A3C = {
-    "rooms-feudal": [],
-    "minigrid-feudal": [],
+# A3C had as many tuning trials as FeUdal, and learned in none. This setting was the only one that ever met a reward.
+A3C = ["agent.name=a3c", "agent.normalise_advantages=true"]
+PROFILES = ["rooms-feudal", "minigrid-feudal"]
+VARIANTS = {
+    "feudal": [],
+    "a3c": A3C,
+    "untrained": ["agent.feudal.manager_weight=0"],
+    "random": ["agent.name=random", "steps=1"],
 }
-
-
-def settings_of(profile: str, variant: str) -> list[str]:
-    return {
-        "feudal": [],
-        "a3c": ["agent.name=a3c", *A3C[profile]],
-        "untrained": ["agent.feudal.manager_weight=0"],
-        "random": ["agent.name=random", "steps=1"],
-    }[variant]
 
 
 def measure(profile: str, variant: str, seed: int, folder: Path) -> dict[str, float]:
     name = f"{profile}-{variant}-{seed}"
     if (kept := folder / f"{name}.json").exists():
         return dict(json.loads(kept.read_text()))
-    settings = [f"--set={setting}" for setting in ["tensorboard=false", *settings_of(profile, variant)]]
+    settings = [f"--set={setting}" for setting in ["tensorboard=false", *VARIANTS[variant]]]
     rlaunch("up", profile, "--name", name, "--seed", seed, "--mode=child", *settings)
     play = ("eval", name, "--episodes", EPISODES, "--json")
     if variant == "feudal":
@@ -56,8 +51,8 @@ def measure(profile: str, variant: str, seed: int, folder: Path) -> dict[str, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profiles", nargs="+", choices=A3C, default=list(A3C))
-    parser.add_argument("--variants", nargs="+", default=["feudal", "a3c", "untrained", "random"])
+    parser.add_argument("--profiles", nargs="+", default=PROFILES)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5, 10), help="none of these was tuned on")
     parser.add_argument("--parallel", type=int, default=usable_core_count())
     parser.add_argument("--home", type=Path, required=True, help="keeps the runs, so that it can be done in parts")
