@@ -18,6 +18,8 @@ SETTINGS = ["env.id=rlaunch/SparseMaze-v0", "tensorboard=false", "htop=false", "
 
 def steps_per_second(profile: str, device: str, workers: int, seconds: float) -> float:
     settings = [f"--set={setting}" for setting in (*SETTINGS, f"device={device}")]
+    if profile == "procgen-ppo-paper":  # a whole rollout takes a CPU minutes to learn from
+        settings.append("--set=agent.rollout=16")
     run = up(profile, "--mode=nohup", "--workers", workers, *settings, *(["--gpus", 0] if device == "cuda" else []))
     speed = measure_speed(run, seconds).per_second
     rlaunch("down")
@@ -41,7 +43,8 @@ def main() -> None:
                 steps_per_second(profile, device, options.workers, options.seconds)
                 for device in ("cpu", options.device)
             )
-            print(f"{profile}: {other:,.0f} steps/s with {options.device}, {other / cpu:.2f} times the CPU", flush=True)
+            ratio = f"{other / cpu:.2f} times the CPU" if cpu else "and no update on the CPU; give more --seconds"
+            print(f"{profile}: {other:,.0f} steps/s with {options.device}, {ratio}", flush=True)
     sys.exit(outcome)
 
 

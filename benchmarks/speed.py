@@ -73,6 +73,7 @@ def compare_versions(other: str, profiles: list[str], seconds: float, rounds: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each speed")
+    parser.add_argument("--workers", type=int, help="of rlaunch's runs, in place of each profile's own")
     parser.add_argument("--peer-seconds", type=float, default=420, help="the time that rlaunch needs for +18")
     parser.add_argument("--scored", nargs="*", default=["usual", "small"], help="the variants that get that long")
     parser.add_argument("--venvs", type=Path, default=Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}"))
@@ -85,9 +86,10 @@ def main() -> None:
         return
     pythons = {peer: peer_python(peer, options.venvs) for peer in PACKAGES if options.peer_seconds}
     ours: dict[str, Speed] = {}
+    workers = ["--workers", options.workers] if options.workers else []
     with private_home():
         for profile in (*OURS, "pong-a3c-classic"):
-            ours[profile] = measure_speed(up(profile, "--seed", 0), options.seconds)
+            ours[profile] = measure_speed(up(profile, "--seed", 0, *workers), options.seconds)
             rlaunch("down")
 
     def report(label: str, speed: Speed, score: float | None = None) -> None:

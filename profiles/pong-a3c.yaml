@@ -1,5 +1,5 @@
 version: 1
-description: A3C with an LSTM on Pong, tuned for a small machine. Change -e for any Atari game.
+description: A3C with an LSTM on Pong, tuned for a small machine.
 steps: 2_000_000
 patience_steps: 400_000
 env:

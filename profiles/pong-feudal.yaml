@@ -1,5 +1,5 @@
 version: 1
-description: FeUdal networks on Pong, tuned for a small machine. Change -e for any Atari game.
+description: FeUdal networks on Pong, tuned for a small machine.
 extend: pong-a3c
 env:
   batch: 16
