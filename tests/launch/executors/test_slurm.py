@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import time
 
 import pytest
 from cluster import PROGRAMS, Cluster, Namespace, why_no_namespaces
@@ -89,6 +90,7 @@ def test_training_across_nodes_outlives_its_time_a_preemption_and_a_lost_node_un
         assert waiting["state"] == "starting" and "pending (BeginTime)" in waiting["reason"]
         assert run.saved_steps()[0] == waiting["step"] > 0, "it saved its last step"
         assert {process["exit_code"] for process in waiting["processes"]} <= {None, 0, 143, -15, -9}
+        time.sleep(1)  # Slurm fails a job that starts again in the second in which it was requeued
         cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now")
         assert status_when(login, lambda status: status["state"] == "running")["step"] > waiting["step"]
 
