@@ -24,6 +24,8 @@ VARIANTS = {
     "feudal": [],
     "a3c": A3C,
     "untrained": ["agent.feudal.manager_weight=0"],
+    # The best of six trials, in the rooms.
+    "untrained-paid": ["agent.feudal.manager_weight=0", "agent.feudal.game_weight=100", "agent.gae_lambda=0.95"],
     "random": ["agent.name=random", "steps=1"],
 }
 
