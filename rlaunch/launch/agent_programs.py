@@ -51,9 +51,17 @@ class AgentPrograms(Workload):
     def spread(self) -> Spread:
         return Spread(self._loop.worker_names(self.workers), int(self._loop.server is not None))
 
+    def _emulator_modules(self) -> list[str]:
+        """Only rlaunch's own: a user's module might start threads or open files that a fork cannot use."""
+        family = family_to_plan_for(self.profile.training_env)
+        maker = family.make_batch or family.make_game
+        return [maker.partition(":")[0]] if isinstance(maker, str) and maker.startswith("rlaunch.") else []
+
     def _program(self, site: Site, role: Role, name: str, arguments: list[str], after: list[str]) -> Program:
         limits, leads = self.profile.supervision, name == self._loop.leader
+        module = f"rlaunch.train.{role.module}"
         rules = {
+            "preloads": [] if self.profile.pdb else [module, *self._emulator_modules()],
             "after": after,
             "ready": Readiness(heartbeat=True),
             "restart": "on-failure",
@@ -61,7 +69,7 @@ class AgentPrograms(Workload):
             "main": leads,
             "stop_timeout": max(limits.stop_timeout, TIME_TO_SAVE * leads),
         }
-        argv = module_argv(site.python, f"rlaunch.train.{role.module}", str(site.run.path), *arguments)
+        argv = module_argv(site.python, module, str(site.run.path), *arguments)
         gpus = {"trains": site.training_gpus, "unused": site.no_gpus, "hidden": 0}[role.gpu]
         return Program(name, argv, gpus, role.threads(site), rules=rules)
 

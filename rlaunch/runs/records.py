@@ -52,6 +52,7 @@ class Process(Struct, frozen=True):
     stop_signal: StopSignal | None = None
     independent: bool = False
     gpus: int | None = None  # how many of its node's, which only Slurm knows
+    preloads: list[str] = []  # with these imported, it may start as a fork that calls its module's `main`
 
 
 class Member(Struct, frozen=True):

@@ -12,7 +12,7 @@ from rlaunch.launch.executors.base import Executor
 from rlaunch.launch.supervision import process_tree
 from rlaunch.launch.supervision.backend import Backend
 from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop, shut_down
-from rlaunch.launch.supervision.keeper_start import start_keeper
+from rlaunch.launch.supervision.keeper_start import KeeperCommand, start_keeper
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
@@ -32,7 +32,7 @@ class LocalExecutor(Executor):
     def start(
         self, run: RunDir, manifest: Manifest, profile: "Profile", environ: Mapping[str, str], ports: Sequence[int]
     ) -> None:
-        keeper = start_keeper(run, environ, ports)
+        keeper = start_keeper(run, KeeperCommand(dict(environ)), ports)
         while keeper and not run.keeper.exists():
             if keeper.poll() is not None and not run.keeper.exists():
                 raise RunError(f"its keeper could not start. See {run.keeper_log}")

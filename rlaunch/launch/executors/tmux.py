@@ -15,7 +15,7 @@ from rlaunch.common.own_module import own_module_argv
 from rlaunch.launch.executors.tmux_server import OVERVIEW, SESSION, Command, TmuxServer, by_name, marked, system_tool
 from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.launch.supervision.clearing import close_tmux
-from rlaunch.launch.supervision.supervisor import fork_supervisor
+from rlaunch.launch.supervision.starter import SupervisorStarter
 from rlaunch.launch.supervision.terminal import Pane
 from rlaunch.runs.home import tidy_name
 from rlaunch.runs.identity import Identity
@@ -64,7 +64,7 @@ def _wake_on_attach(pane_id: str) -> Command:
 class TmuxBackend:
     def __init__(self, run: RunDir, manifest: Manifest) -> None:
         self._run, self._manifest = run, manifest
-        self._record = run.tmux.read()
+        self._record, self._starter = run.tmux.read(), SupervisorStarter(run)
 
     def _start_server(self) -> TmuxRecord:
         server = TmuxServer("-L", f"rlaunch-{self._manifest.id}", "-f", os.devnull)
@@ -91,7 +91,7 @@ class TmuxBackend:
         panes = [Pane(*line.split()) for line in server.call(commands)]
         for name in old_panes.keys() & names:
             server.attempt(["kill-pane", "-t", old_panes[name].id])  # unless it went with its window
-        return {name: fork_supervisor(self._run, name, pane) for name, pane in zip(names, panes, strict=True)}
+        return self._starter.start(dict(zip(names, panes, strict=True)))
 
     def was_closed(self) -> bool:
         return self._record is not None and not self._record.server.is_alive()

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from rlaunch.launch.supervision import process_tree
 from rlaunch.launch.supervision.anchor import Anchor
-from rlaunch.launch.supervision.keeper_start import KeeperGuard
+from rlaunch.launch.supervision.forking import BecameProgram, Fork, fork_program
+from rlaunch.launch.supervision.keeper_start import KeeperCommand, KeeperGuard
 from rlaunch.launch.supervision.liveness import modified, touch
 from rlaunch.launch.supervision.readiness import ReadinessProbe
 from rlaunch.launch.supervision.stopping import OrderlyStop
@@ -33,6 +34,8 @@ STALL_PATIENCE = 1.5
 # Being killed from outside says less about a program than a crash does.
 KILL_STRIKE = 0.25
 _KILL_CODES = {code for s in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT) for code in (-s, 128 + s)}
+
+Child = subprocess.Popen[bytes] | Fork
 
 
 class Ending(NamedTuple):
@@ -56,16 +59,18 @@ def describe_exit(code: int) -> str:
 
 
 class Supervisor:
-    def __init__(self, run: RunDir, process: Process, node: str | None) -> None:
+    def __init__(self, run: RunDir, process: Process, node: str | None, loaders_keeper: KeeperCommand | None) -> None:
+        """With `loaders_keeper`, this is a fork of a loader: it has the program's environment and imports."""
         self.run, self.process, self._parent = run, process, os.getppid()
+        self._is_loaded = loaders_keeper is not None
         self.terminal = Terminal(run, process)
         self.record = run.record(process.name).read() or ProcessRecord(Identity.own())
         self.record.supervisor = Identity.own()
         self.record.node, self.record.gpu_mask = node, process.env.get(MASK)
-        self._keeper = None if node else KeeperGuard(run)
+        self._keeper = None if node else KeeperGuard(run, loaders_keeper or KeeperCommand(dict(os.environ)))
         self._stop_signal: int | None = None
         self._next_chores = 0.0
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._has_children = True
         # A user's script must not die unsaved with its supervisor: the next supervisor stops it in good order.
         self._outlives_supervisor = not (process.ready.heartbeat or process.optional)
@@ -130,12 +135,14 @@ class Supervisor:
         if self.process.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.process.cores)
 
-    def _spawn(self) -> subprocess.Popen[bytes]:
+    def _spawn(self) -> Child:
         env, device = dict(self.process.env), self.terminal.device
         if self.terminal.has_pane:
             env["TERM"] = os.environ.get("TERM", "screen")  # the caller's describes another terminal
         self.run.heartbeat(self.process.name).remove()
         self.terminal.reset()
+        if self._is_loaded:
+            return fork_program(self.process, device, self._prepare_child)
         return subprocess.Popen(
             self.process.argv, env=env, cwd=self.process.cwd, stdin=device, stdout=device, stderr=device,
             preexec_fn=self._prepare_child, pass_fds=[self.terminal.lifeline] * self._outlives_supervisor,
@@ -148,7 +155,7 @@ class Supervisor:
         program.signal(signal.SIGABRT, signal.SIGCONT)
         process_tree.wait_until_gone([program], 3, self._pause)
 
-    def _watch(self, child: subprocess.Popen[bytes], program: Identity) -> Ending | None:
+    def _watch(self, child: Child, program: Identity) -> Ending | None:
         """Until the program exits or we are told to stop; an `Ending` if we must end it ourselves."""
         probe = ReadinessProbe(self.run, self.process, self.terminal, child.pid)
         timeout, next_check = self.process.stall_timeout or float("inf"), 0.0
@@ -197,7 +204,7 @@ class Supervisor:
                 "For more time to save, raise supervision.stop_timeout."
             )
 
-    def _clear_up(self, child: subprocess.Popen[bytes], program: Identity) -> None:
+    def _clear_up(self, child: Child, program: Identity) -> None:
         is_alone = process_tree.child_pids(os.getpid()) == [child.pid] and process_tree.child_pids(child.pid) == []
         self._stop_all([program] if is_alone else self._find_own_children(), self._find_own_children)
         while child.returncode is None:
@@ -216,6 +223,7 @@ class Supervisor:
         had_started = self.record.state != "starting"
         self._clear_up(child, program)
         self.record.exit_code = code = child.returncode
+        assert code is not None
         was_killed = code in _KILL_CODES and (had_started or self.record.was_ready)
         return ending or Ending(describe_exit(code), code != 0, KILL_STRIKE if was_killed else 1.0)
 
@@ -274,7 +282,9 @@ class Supervisor:
             self._set_state("stopped")
 
 
-def _become_supervisor(run: RunDir, name: str, pane: Pane | None, placement: Placement | None) -> None:
+def _become_supervisor(
+    run: RunDir, name: str, pane: Pane | None, placement: Placement | None, loaders_keeper: KeeperCommand | None
+) -> None:
     os.setsid()
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the keeper's lock and ports
     with suppress(OSError):
@@ -288,19 +298,27 @@ def _become_supervisor(run: RunDir, name: str, pane: Pane | None, placement: Pla
     if process is None or (record and record.state in END_STATES):
         return
     if placement:  # only the node's agent starts supervisors, and a shared file system may have no locks
-        Supervisor(run, placement.process, placement.node).supervise()
+        Supervisor(run, placement.process, placement.node, None).supervise()
     elif lock := try_lock(run.pulse(name)):
         with lock:
-            Supervisor(run, process, None).supervise()
+            Supervisor(run, process, None, loaders_keeper).supervise()
 
 
-def fork_supervisor(run: RunDir, name: str, pane: Pane | None, placement: Placement | None = None) -> Identity:
+def fork_supervisor(
+    run: RunDir,
+    name: str,
+    pane: Pane | None,
+    placement: Placement | None = None,
+    loaders_keeper: KeeperCommand | None = None,
+) -> Identity:
     """A fork of the keeper starts in a millisecond, where a new interpreter takes a hundred."""
     if pid := os.fork():
         return Identity.of(pid)
     try:
-        _become_supervisor(run, name, pane, placement)
+        _become_supervisor(run, name, pane, placement, loaders_keeper)
+    except BecameProgram:
+        raise
     except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
+        with suppress(BaseException):  # whatever happens, a fork must not go on as the keeper
+            traceback.print_exc()
+    os._exit(0)
