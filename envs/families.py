@@ -88,7 +88,7 @@ FAMILIES = (
     ),
     Family(
         name="mario", ids=[f"mario-{world}-{stage}" for world in range(1, 9) for stage in range(1, 5)],
-        parse=_mario_game, make_game="rlaunch.envs.mario:make_game",
+        parse=_mario_game, make_game="rlaunch.envs.mario_rules:make_game",
         packages=("gym_super_mario_bros",), extra="mario", metrics=("success", "distance"), game_bytes=4 * MIB,
     ),
     Family(

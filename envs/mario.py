@@ -1,20 +1,17 @@
-"""One level of Super Mario Bros., with the 14 actions and the repeat of Pathak et al. 2017."""
+"""One level of Super Mario Bros. on nes-py, for runs that were trained on it."""
 
 import io
 from contextlib import redirect_stderr
 from typing import Any
 
 from rlaunch.envs.base import Array, Game
-from rlaunch.envs.observations import ImageReader, Observer
+from rlaunch.envs.mario_rules import ACTIONS, REPEAT, WRAPPED_X, screen_reader
+from rlaunch.envs.observations import Observer
 from rlaunch.envs.settings import EnvSettings
 
 with redirect_stderr(io.StringIO()):  # old Gym prints advice that rlaunch's users cannot act on
     from gym_super_mario_bros import SuperMarioBrosEnv
     from nes_py import nes_env
-
-REPEAT = 6
-_A, _B, _UP, _DOWN, _LEFT, _RIGHT = 1, 2, 16, 32, 64, 128
-_ACTIONS = (_UP, _DOWN, *(way | keys for way in (0, _LEFT, _RIGHT) for keys in (0, _A, _B, _A | _B)))
 
 
 # nes-py computes with bytes from numpy arrays, which overflow since NumPy 2. These give wide integers.
@@ -36,14 +33,12 @@ nes_env.ROM = _Rom
 
 
 class MarioGame(Game):
-    actions = len(_ACTIONS)
+    actions = len(ACTIONS)
 
     def __init__(self, level: str, settings: EnvSettings) -> None:
         self._level = _Level(target=tuple(map(int, level.split("-"))))
         self._distance, self._arrived = 0, False
-        self._reader = ImageReader(
-            shape=self._level.screen.shape, axes="hwc", size=settings.size, grey=None if settings.colour else "green"
-        )  # green is near enough to grey, and costs no arithmetic
+        self._reader = screen_reader(self._level.screen.shape, settings)
         self.observer = Observer([self._reader])
 
     def _frame(self) -> Array:
@@ -57,11 +52,11 @@ class MarioGame(Game):
     def step(self, action: int) -> tuple[Array, float, bool, bool]:
         total = 0.0
         for _ in range(REPEAT):
-            _, reward, over, info = self._level.step(_ACTIONS[action])
+            _, reward, over, info = self._level.step(ACTIONS[action])
             total += reward
             if over:
                 break
-        if info["x_pos"] < 2**15:  # it wraps around at the left edge
+        if info["x_pos"] < WRAPPED_X:
             self._distance = max(self._distance, info["x_pos"])
         self._arrived = bool(info["flag_get"])
         return self._frame(), total, over, False

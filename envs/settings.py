@@ -42,6 +42,10 @@ class AtariSettings(Section, frozen=True):
     life_signal: bool = False
 
 
+class MarioSettings(Section, frozen=True):
+    emulator: Literal["stable-retro", "nes-py"] = "stable-retro"
+
+
 class EnvSettings(Section, frozen=True):
     id: Annotated[str, Meta(min_length=1)]
     batch: Annotated[int, Meta(ge=1, le=4096)] = 8
@@ -57,6 +61,7 @@ class EnvSettings(Section, frozen=True):
     wrappers: tuple[Any, ...] = ()
     family: Annotated[str, Meta(pattern=r"\A[\w.]+:\w+\Z")] | None = None
     atari: AtariSettings = AtariSettings()
+    mario: MarioSettings = MarioSettings()
 
     def __post_init__(self) -> None:
         if self.atari_rows[0] >= self.atari_rows[1]:
@@ -81,11 +86,12 @@ class EnvSettings(Section, frozen=True):
 
 
 def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored profile whose `env` reads observations as it did when the profile was stored.
-
-    Of the environments that version 0.1 could train on, only users' own are read differently now.
-    """
-    env = stored.get("env")
-    if isinstance(env, dict) and "observations" not in env and re.match("(?!procgen:).*:", str(env.get("id"))):
-        return stored | {"env": env | {"observations": "legacy"}}
-    return stored
+    """A stored profile whose `env` plays as it did when the profile was stored, where a newer key's default differs."""
+    if not isinstance(env := stored.get("env"), dict):
+        return stored
+    earlier: dict[str, Any] = {}
+    if re.match("(?!procgen:).*:", str(env.get("id"))):  # only users' own environments are read differently now
+        earlier["observations"] = "legacy"
+    if "mario" in str(env.get("id")).casefold():
+        earlier["mario"] = {"emulator": "nes-py"}
+    return stored | {"env": earlier | env}

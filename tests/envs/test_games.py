@@ -16,7 +16,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.envs import families
 from rlaunch.envs.augment import make_augmenter, robot_columns
 from rlaunch.envs.make import make_env
-from rlaunch.envs.settings import EnvSettings, ProcgenSettings
+from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings, as_trained
 
 pytestmark = pytest.mark.xdist_group("games")  # Procgen takes seconds to load, once in each process
 LEFT, STAY, RIGHT = 1, 4, 7
@@ -59,6 +59,37 @@ def test_mario_runs_into_the_first_goomba_and_other_levels_differ():
     episode = play(env, [10] * 35)[0]
     assert env.spaces.actions == 14 and 250 < episode.facts["distance"] < 330
     assert (make_env(EnvSettings("SuperMarioBros-1-2-v0"), [0]).observations != first).mean() > 0.5
+
+
+def mario(level, emulator, count=1):
+    return make_env(EnvSettings(f"mario-{level}", mario=MarioSettings(emulator)), range(count))
+
+
+@pytest.mark.parametrize(
+    ("level", "actions"),
+    [("1-1", [10] * 35), ("1-2", [12] * 40), ("1-3", [12] * 40), ("1-4", [12] * 40)],
+    ids=["goomba", "underground", "pit", "lava"],
+)
+def test_both_of_marios_emulators_give_the_same_way_reward_and_death(level, actions):
+    # nes-py misses the first frame's buttons, and shows the game's memory a frame late.
+    old, new = (play(mario(level, emulator), [2, *actions])[0] for emulator in ("nes-py", "stable-retro"))
+    assert new.facts["distance"] == pytest.approx(old.facts["distance"], abs=3) and old.facts["distance"] > 150
+    assert new.score == pytest.approx(old.score, abs=3) and new.length == pytest.approx(old.length, abs=1)
+
+
+def test_marios_games_share_one_core_without_disturbing_each_other():
+    alone, together, other_level = mario("1-1", "stable-retro"), mario("1-1", "stable-retro", 2), None
+    for action in np.random.default_rng(0).integers(10, 14, 40):
+        one, both = alone.step([action]), together.step([6, action])
+        assert (one.observations[0] == both.observations[1]).all() and one.rewards[0] == both.rewards[1]
+        other_level = other_level or mario("8-4", "stable-retro")
+    assert (both.observations[0] != both.observations[1]).any()
+
+
+def test_a_stored_mario_run_keeps_its_emulator():
+    assert as_trained({"env": {"id": "SuperMarioBros-1-2-v0"}})["env"]["mario"] == {"emulator": "nes-py"}
+    newer = {"env": {"id": "mario-1-1", "mario": {"emulator": "stable-retro"}}}
+    assert as_trained(newer) == newer
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
