@@ -88,6 +88,10 @@ class SynchronousAgent(Agent):
         """The batch that `sample_loss` gets in every epoch, and scalars to log."""
         return rollout, {}
 
+    def before_minibatch(self, batch: Any, times: Tensor, columns: Tensor, total: Total) -> Any:
+        """The batch that `sample_loss` gets for each part of the minibatch with these steps."""
+        return batch
+
     def sample_loss(self, batch: Any, times: Tensor, columns: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss of the steps `[times[i], columns[i]]`, and scalars to log."""
         raise NotImplementedError

@@ -215,8 +215,12 @@ class Encoder(nn.Module):
             self.size, self.widest, self.shapes = layers.size, layers.widest, layers.shapes
         self.dense = nn.Sequential()
         for units in settings.dense:
-            self.dense.append(orthogonal(nn.Linear(self.size, units))).append(activation())
+            norm = [nn.LayerNorm(units)] if settings.layer_norm else []
+            self.dense.extend([orthogonal(nn.Linear(self.size, units)), *norm, activation()])
             self.size = units
+        for layer in self.modules() if settings.initial_weights == "glorot" else ():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                nn.init.xavier_uniform_(layer.weight)
 
     def encode(self, normalised: Tensor) -> Tensor:
         """`[N, ...]` to `[N, size]`. Mixed precision ends here: memories, heads and losses need every bit."""

@@ -16,6 +16,7 @@ from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, orthogonal
 from rlaunch.algos.normalisation import DiscountedReturns
 from rlaunch.algos.normalisation import moments as feature_moments
+from rlaunch.algos.preferences import RandomPreferences
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
 
@@ -44,6 +45,11 @@ def mean_and_deviation(sums: Tensor) -> tuple[float, float]:
     return total / count, max(squares / count - (total / count) ** 2, 0) ** 0.5
 
 
+def _standardised(values: Tensor, sample: Tensor, total: Total) -> Tensor:
+    mean, deviation = mean_and_deviation(total(moments(sample)))
+    return (values - mean) / (deviation + 1e-8)
+
+
 def _gathered(observations: Tensor, times: Tensor, columns: Tensor) -> Tensor:
     """The same as `observations[times, columns]`, which copies byte by byte and takes ten times as long."""
     rows = times * observations.shape[1] + columns
@@ -57,18 +63,23 @@ class PPO(SynchronousAgent):
         super().__init__(spaces, settings)
         self.encoder = Encoder(spaces, settings)
         self.policy = orthogonal(nn.Linear(self.encoder.size, spaces.actions), 0.01)
-        self.critic = orthogonal(nn.Linear(self.encoder.size, 1), 0.1)
+        self.critic = orthogonal(nn.Linear(self.encoder.size, 1), 1 if settings.initial_weights == "glorot" else 0.1)
         self.action_noise = ActionNoise(spaces, settings.initial_std)
         self.critic_encoder = Encoder(spaces, settings) if settings.ppo.separate_critic else None
         self.register_buffer("return_moments", torch.zeros(3, dtype=torch.float64))
-        self._returns = DiscountedReturns(settings.gamma)
+        scale_gamma = settings.ppo.scale_gamma
+        self._returns = DiscountedReturns(settings.gamma if scale_gamma is None else scale_gamma)
         self._random_kernel: Tensor | None = None
+        deviation = settings.ppo.random_preferences
+        self.preferences = RandomPreferences(spaces.actions, deviation) if deviation else None
 
     @property
     def widest_layer(self) -> int:
         return self.encoder.widest
 
     def before_rollout(self, augmentation: str) -> None:
+        if self.preferences:
+            self.preferences.begin_rollout()
         if augmentation == "random":
             self.randomise()
 
@@ -92,9 +103,13 @@ class PPO(SynchronousAgent):
         own = features if self.critic_encoder is None else self._features(self.critic_encoder, observations)
         return self.action_noise(self.policy(features)), self.critic(own), features
 
+    def _preferred(self, parameters: Tensor, games: Tensor | slice) -> Tensor:
+        return self.preferences(parameters, games) if self.preferences and self.training else parameters
+
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         """The value is the last column, which saves a second pass over the batch."""
-        return torch.cat(self(observations)[:2], -1), state
+        parameters, values, _ = self(observations)
+        return torch.cat([self._preferred(parameters, slice(len(values))), values], -1), state
 
     def _scaled(self, rollout: Rollout, total: Total) -> Tensor:
         """Rewards over the deviation of all discounted returns so far."""
@@ -109,6 +124,8 @@ class PPO(SynchronousAgent):
         settings, scalars = self.settings, dict[str, Tensor]()
         parameters, values = rollout.outputs[..., : self.action_distribution.size], rollout.outputs[..., -1]
         last_values = self(rollout.observations[-1])[1].T
+        if self.preferences:
+            self.preferences.observe(rollout, total)
         if curiosity := curiosity_of(self):
             parts = torch.arange(values.shape[1], device=values.device).split(CURIOSITY_COLUMNS)
             errors = torch.cat([curiosity(rollout.columns(part))[0] for part in parts], 1)
@@ -117,23 +134,28 @@ class PPO(SynchronousAgent):
         if settings.ppo.scale_rewards and not settings.normalise_rewards:
             rewarded = rollout.with_rewards(self._scaled(rollout, total))
         if rollout.final_observations is not None:
-            rewarded = rewarded.bootstrapped(self(rollout.final_observations)[1].squeeze(-1), settings.gamma)
-        ends = (rewarded.starts[1:], rewarded.truncated)
-        advantages = losses.advantages(
-            rewarded.rewards, torch.cat([values, last_values]), *ends, settings.gamma, settings.gae_lambda
-        )
-        returns = values + advantages
-        if settings.normalise_advantages:
-            mean, deviation = mean_and_deviation(total(moments(advantages)))
-            advantages = (advantages - mean) / (deviation + 1e-8)
+            gamma = settings.gamma if settings.ppo.bootstrap_time_limits else 0
+            final_values = self(rollout.final_observations)[1].squeeze(-1)
+            rewarded = rewarded.bootstrapped(final_values, gamma)
+        steps = (rewarded.rewards, torch.cat([values, last_values]), rewarded.starts[1:], rewarded.truncated)
+        advantages, own = losses.advantages(*steps, settings.gamma, settings.gae_lambda), settings.ppo.critic_lambda
+        returns = values + (advantages if own is None else losses.advantages(*steps, settings.gamma, own))
+        if settings.normalise_advantages and settings.ppo.normalise_over == "batch":
+            advantages = _standardised(advantages, advantages, total)
         taken = self.action_distribution.log_probability(parameters, rollout.actions)
         return Batch(rollout, taken, values, returns, advantages), scalars
+
+    def before_minibatch(self, batch: Batch, times: Tensor, columns: Tensor, total: Total) -> Batch:
+        if not self.settings.normalise_advantages or self.settings.ppo.normalise_over == "batch":
+            return batch
+        return batch._replace(advantages=_standardised(batch.advantages, batch.advantages[times, columns], total))
 
     def sample_loss(self, batch: Batch, times: Tensor, columns: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss of the steps `[times[i], columns[i]]`."""
         settings, ppo, rollout, at = self.settings, self.settings.ppo, batch.rollout, (times, columns)
         observations = _gathered(rollout.observations, times, columns)
         parameters, values, features = self(observations)
+        parameters = self._preferred(parameters, columns)
         taken, entropies = self.action_distribution.log_probability_and_entropy(parameters, rollout.actions[at])
         values, log_ratio = values.squeeze(-1), taken - batch.log_probabilities[at]
         terms = {

@@ -75,6 +75,11 @@ class PpoSettings(Section, frozen=True):
     scale_rewards: bool = True
     separate_critic: bool = False
     feature_matching_weight: Weight = 0.002
+    critic_lambda: Fraction | None = None
+    scale_gamma: Fraction | None = None
+    normalise_over: Literal["batch", "minibatch"] = "batch"
+    bootstrap_time_limits: bool = True
+    random_preferences: Weight = 0.0
 
 
 class R2d2Settings(Section, frozen=True):
@@ -124,6 +129,8 @@ class AgentSettings(Section, frozen=True):
     options: dict[str, Any] = {}
     trains_as: str | None = None  # a user's class: its nearest parent in `ALGORITHMS`, which `up` finds out
     keypoints: bool = False
+    layer_norm: bool = False
+    initial_weights: Literal["orthogonal", "glorot"] = "orthogonal"
 
     @property
     def loop(self) -> Loop:

@@ -147,6 +147,9 @@ class Game:
         """Steps spent so far in each cell of the game's map, with -1 where there is no floor."""
         return None
 
+    def add_visits(self, earlier: Array) -> None:
+        """Takes over the `visits` of the game that it replaces, after a restart or a resume."""
+
     def frames_by_cell(self) -> list[list[Array | None]] | None:
         """For a game that draws a whole map: the frame from each cell, by rows, or None where there is no floor."""
         return None

@@ -150,6 +150,9 @@ class DoomGame(Game):
     def visits(self) -> Array:
         return np.where(self._plan.rooms >= 0, self._visits, -1)
 
+    def add_visits(self, earlier: Array) -> None:
+        self._visits += earlier.clip(0)
+
     def render(self) -> Array:
         return self._screen
 

@@ -1,10 +1,12 @@
 version: 1
 description: PPO for any Atari game, with sticky actions and the whole screen. Choose one with -e ALE/Breakout-v5.
+workers: 1
+threads: 1
 steps: 1_000_000
 patience_steps: 400_000
 env:
   id: ALE/Pong-v5
-  batch: 8
+  batch: 16
   size: [70, 80]
   atari_rows: [0, 210]
   frames: 3
@@ -17,11 +19,12 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   dense: [256]
   activation: relu
+  layer_norm: true
   normalise: true
   trace: true
   rollout: 64
   gamma: 0.99
-  gae_lambda: 0.9
+  gae_lambda: 0.8
   entropy_weight: 0.01
   value_weight: 2
   normalise_advantages: true
@@ -29,6 +32,10 @@ agent:
     epochs: 2
     minibatches: 4
     value_clip: null
+    critic_lambda: 0.93
+    random_preferences: 3
+learner:
+  precision: float32
 optimizer:
   name: soap
   learning_rate: 1.5e-3

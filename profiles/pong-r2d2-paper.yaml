@@ -8,6 +8,7 @@ env:
   size: [84, 84]
   frames: 4
   atari_rows: [0, 210]
+  atari: {max_of_frames: true, noop_starts: 30}
 agent:
   name: r2d2
   convolutions:

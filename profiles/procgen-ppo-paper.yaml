@@ -23,5 +23,12 @@ agent:
   entropy_weight: 0.01
   clip_rewards: false
   normalise_advantages: true
+  initial_weights: glorot
+  ppo:
+    scale_gamma: 0.99  # the reference's reward scaler keeps its own default
+    normalise_over: minibatch
+    bootstrap_time_limits: false
+learner:
+  precision: float32
 optimizer:
   learning_rate: 5e-4

@@ -13,6 +13,7 @@ agent:
     - {channels: 16, kernel: 3, padding: 1, pool: 2}
     - {channels: 32, kernel: 3, padding: 1, pool: 2}
   impala: []
+  initial_weights: orthogonal
   normalise: true
   rollout: 64
   gamma: 0.99
@@ -23,6 +24,11 @@ agent:
     epochs: 2
     minibatches: 4
     value_clip: null
+    scale_gamma: null
+    normalise_over: batch
+    bootstrap_time_limits: true
+learner:
+  precision: auto
 optimizer:
   name: soap
   learning_rate: 2e-3

@@ -189,6 +189,13 @@ class HeldOut(Struct, frozen=True):
     mean_return: float
 
 
+class Visits(Struct, frozen=True):
+    """For each of a worker's games, the steps spent in each cell of its map, row after row."""
+
+    counts: list[list[int]]
+    format: int = 1
+
+
 class TraceRequest(Struct, frozen=True):
     seconds: float
     path: str

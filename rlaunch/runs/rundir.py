@@ -25,6 +25,7 @@ from rlaunch.runs.records import (
     ProcessRecord,
     TmuxRecord,
     TraceRequest,
+    Visits,
 )
 
 RESERVE_BYTES = 256 * 1024
@@ -92,6 +93,9 @@ class RunDir:
     def pulse(self, name: str) -> Path:
         """A file that the process's supervisor keeps touching."""
         return self._state / f"{name}.supervisor.pulse"
+
+    def visits(self, name: str) -> Record[Visits]:
+        return Record(self.path / f"visits-{name}.json", Visits)
 
     def log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"

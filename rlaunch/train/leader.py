@@ -23,9 +23,11 @@ from rlaunch.envs.base import Array, Env
 from rlaunch.envs.make import make_env
 from rlaunch.envs.survey import survey
 from rlaunch.runs.files import is_disk_full
+from rlaunch.runs.records import END_STATES
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
 from rlaunch.train.checkpoint import Tally
+from rlaunch.train.reporting.heartbeat import Heart
 from rlaunch.train.reporting.logger import MetricsLogger
 from rlaunch.train.tuning import tune_process
 from rlaunch.train.updater import Updater
@@ -112,6 +114,17 @@ class BaseLeader(ABC):
 
     tend = report_and_save
 
+    def _await_test_return(self) -> bool:
+        """A finished run's `test_return` is that of its final checkpoint. Whether it came."""
+        run, scorer = self.run, self.run.record("holdout")
+        heart = Heart(run, next(member.name for member in run.manifest().members if member.main), None)
+        while not ((held_out := run.held_out.read()) and held_out.step == self.tally.step):
+            if self.signals or not run.spec("holdout").exists() or ((its := scorer.read()) and its.state in END_STATES):
+                return False
+            heart.beat("waiting")
+            time.sleep(0.1)
+        return True
+
     def lead(self, loop: Callable[[], object]) -> int:
         """Run the loop until `report_and_save` ends it. Returns the exit status."""
         self.signals = catch_signals(STOP_SIGNALS)
@@ -122,6 +135,8 @@ class BaseLeader(ABC):
             loop()
         except Over:
             self.save()
+        if self.profile.holdout.episodes and self.logger.goal_reached() and self._await_test_return():
+            self.logger.repeat_row()
         self.logger.publish(force=True)
         print(f"Saved step {self.tally.step:,}.")
         if reason := self.logger.goal_reached():

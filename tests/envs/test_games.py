@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from rlaunch.envs import families
 from rlaunch.envs.augment import make_augmenter, robot_columns
 from rlaunch.envs.make import make_env
 from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings, as_trained
+from rlaunch.runs.rundir import RunDir
+from rlaunch.train.rollout.visits import VisitKeeper
 
 pytestmark = pytest.mark.xdist_group("games")  # Procgen takes seconds to load, once in each process
 LEFT, STAY, RIGHT = 1, 4, 7
@@ -51,6 +54,18 @@ def test_doom_dense_starts_anywhere_and_ends_at_the_goal_or_in_525_steps():
     env.close()
     assert (timed_out.facts["rooms"], timed_out.facts["success"]) == (1, 0)
     assert arrived.facts["success"] == 1 and arrived.score > 0.99
+
+
+def test_dooms_map_share_goes_on_in_the_games_of_a_later_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlaunch.train.rollout.visits.FIRST_SAVE_SECONDS", 0)
+    record, shares = RunDir(tmp_path).visits("worker-0"), []
+    for actions in ([0] * 10 + [1] * 6 + [0] * 20, []):
+        with closing(make_env(EnvSettings("doom-sparse"), [0])) as env:
+            keeper, first = VisitKeeper(record, env.games), env.games[0].facts()["map_share"]
+            play(env, actions)
+            keeper.save_if_due()
+            shares += [first, env.games[0].facts()["map_share"]]
+    assert shares[0] < shares[1] == shares[2]
 
 
 def test_mario_runs_into_the_first_goomba_and_other_levels_differ():

@@ -106,6 +106,10 @@ class MetricsLogger:
         for collected in (self._scalars, self._returns, self._lengths):
             collected.clear()
 
+    def repeat_row(self) -> None:
+        """The next row may be for the same step as the last, since more is known of that step now."""
+        self._row_step = self.tally.step - 1
+
     def publish(self, force: bool = False) -> None:
         now, step = time.monotonic(), self.tally.step
         if now < self._next_progress and not force:

@@ -3,6 +3,7 @@
 from rlaunch.config.schema import Profile
 from rlaunch.envs.make import derive_seeds, make_env
 from rlaunch.runs.rundir import RunDir
+from rlaunch.train.rollout.visits import VisitKeeper
 
 
 class WorkerEnvs:
@@ -13,6 +14,7 @@ class WorkerEnvs:
         self.seed, *game_seeds = derive_seeds(profile.training_env.batch + 1, manifest.seed, index, *life)
         clip_seconds = profile.clip_every_seconds if index == 0 and manifest.tensorboard else None
         self.env = make_env(profile.training_env, game_seeds, render=clip_seconds is not None, training=True)
+        self._visits = VisitKeeper(run.visits(name), self.env.games)
         self._recorder = None
         if clip_seconds:
             from rlaunch.train.reporting.video import VideoRecorder
@@ -20,5 +22,6 @@ class WorkerEnvs:
             self._recorder = VideoRecorder(run.clips, self.env, clip_seconds)
 
     def observe(self, global_step: int) -> None:
+        self._visits.save_if_due()
         if self._recorder:
             self._recorder.observe(global_step)

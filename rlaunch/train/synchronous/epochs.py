@@ -35,9 +35,10 @@ def run_epochs(
         for number, (times, envs) in enumerate(minibatches(length, columns, agent.minibatches, [step, epoch])):
             scalars: dict[str, float] = defaultdict(float)
             gradient.zero_()
+            fitted = agent.before_minibatch(batch, times, envs, group.total)
             for part in zip(times.split(part_size), envs.split(part_size), strict=True):
                 share = len(part[0]) / len(times)
-                loss, terms = agent.sample_loss(batch, *part)
+                loss, terms = agent.sample_loss(fitted, *part)
                 (loss * (share / group.size)).backward()
                 for name, term in terms.items():
                     scalars[name] += share * term.item()

@@ -11,6 +11,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.devices import choose_device
 from rlaunch.train.leader import Leader, run_as_leader
+from rlaunch.train.precision import bfloat16_is_faster, mixed_precision
 from rlaunch.train.rollout.collector import Collector
 from rlaunch.train.synchronous.epochs import run_epochs
 from rlaunch.train.synchronous.group import Group, GroupLost
@@ -33,6 +34,8 @@ class SynchronousWorker:
         self._group = Group(run, rank, leader_host(run, profile), lambda: self._tick("waiting"), self._save)
         self._gpu = str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else None
         self._augmentation, self._step = profile.training_env.augment, 0
+        agent, precision = self._updater.agent, profile.learner.precision
+        self._uses_bfloat16 = bfloat16_is_faster(agent) if precision == "auto" else precision == "bfloat16"
 
     def _tick(self, activity: str) -> None:
         self._collector.heart.beat(activity)
@@ -77,10 +80,11 @@ class SynchronousWorker:
         epochs = run_epochs(
             self._updater, batch, rollout.rewards.shape, group, self._step, lambda: self._tick("learning")
         )
-        for norm, scalars in epochs:
-            collector.heart.beat("learning")
-            if self.leader:
-                self.leader.logger.count(0, [], scalars | self.leader.note_update(norm, "the group"))
+        with mixed_precision(agent, self._uses_bfloat16):
+            for norm, scalars in epochs:
+                collector.heart.beat("learning")
+                if self.leader:
+                    self.leader.logger.count(0, [], scalars | self.leader.note_update(norm, "the group"))
         statistics.add_observations(measurement)  # only now, so that the epochs saw what the policy saw when it acted
         group.copy_first([self._updater.weights.trainable])  # different CPUs round differently, and would drift apart
         scalars = {name: value.item() for name, value in bonus.items()}

@@ -16,6 +16,7 @@ from rlaunch.envs.make import make_env
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
+from rlaunch.train import precision
 from rlaunch.train.reporting.throughput import Throughput
 from rlaunch.train.rollout.buffer import RolloutBuffer
 from rlaunch.train.rollout.player import Player
@@ -100,9 +101,11 @@ def learn(updater, rollout, group):
     return [scalars for _, scalars in run_epochs(updater, batch, rollout.rewards.shape, group, 0, lambda: None)]
 
 
-@pytest.mark.parametrize("curiosity", ["none", "action"])
-def test_two_workers_give_the_same_update_as_one_with_both_batches(tmp_path, curiosity):
-    make, rollout = played(f"agent.curiosity.variant={curiosity}", "agent.curiosity.hidden=8", "agent.ppo.epochs=2")
+@pytest.mark.parametrize(
+    "setting", ["curiosity.variant=none", "curiosity.variant=action", "ppo.normalise_over=minibatch"]
+)
+def test_two_workers_give_the_same_update_as_one_with_both_batches(tmp_path, setting):
+    make, rollout = played(f"agent.{setting}", "agent.curiosity.hidden=8", "agent.ppo.epochs=2")
     untrained, alone, *pair = (make() for _ in range(4))
     learn(alone, rollout, *group_of(tmp_path, 1))
     halves = [rollout.columns(slice(0, 2)), rollout.columns(slice(2, 4))]
@@ -132,8 +135,57 @@ def test_a_minibatch_in_parts_gives_the_same_update(tmp_path, monkeypatch, curio
     torch.testing.assert_close(in_parts.weights.values, whole.weights.values, atol=2e-5, rtol=0)
 
 
-def test_rewards_are_scaled_by_the_deviation_of_returns_within_episodes():
-    make, rollout = played("agent.gamma=0.5")
+def alone(sums):
+    return sums
+
+
+def test_advantages_can_be_standardised_within_each_minibatch():
+    make, rollout = played("agent.normalise_advantages=true", "agent.ppo.normalise_over=minibatch")
+    agent, steps = make().agent, (torch.tensor([0, 1, 2]), torch.tensor([3, 3, 0]))
+    batch, _ = agent.prepare(rollout, alone)
+    assert torch.allclose(batch.advantages, batch.returns - batch.values, atol=1e-6)
+    batch.advantages[steps] = torch.tensor([1.0, 2, 3])
+    assert agent.before_minibatch(batch, *steps, alone).advantages[steps].tolist() == pytest.approx(
+        [-(1.5**0.5), 0, 1.5**0.5]
+    )
+
+
+@pytest.mark.parametrize("bootstraps", [True, False])
+def test_a_time_limit_can_count_as_an_end(bootstraps):
+    make, rollout = played(f"agent.ppo.bootstrap_time_limits={bootstraps}", "agent.ppo.scale_rewards=false")
+    agent = make().agent
+    torch.nn.init.constant_(agent.critic.bias, 3)
+    returns = agent.prepare(rollout, alone)[0].returns
+    assert rollout.truncated[4].all() and torch.allclose(returns[4], rollout.rewards[4], atol=1e-5) != bootstraps
+
+
+def test_the_critic_can_have_a_lambda_of_its_own():
+    own = ["agent.gae_lambda=0", "agent.ppo.critic_lambda=1", "agent.gamma=1", "agent.ppo.bootstrap_time_limits=false"]
+    make, rollout = played(*own, "agent.ppo.scale_rewards=false", "agent.normalise_advantages=false")
+    batch, _ = make().agent.prepare(rollout, alone)
+    torch.testing.assert_close(batch.returns[0], rollout.rewards[:5].sum(0))
+    torch.testing.assert_close(batch.advantages[0], rollout.rewards[0] + batch.values[1] - batch.values[0])
+
+
+def test_glorot_weights_are_uniform_within_their_bound():
+    dense = played("agent.initial_weights=glorot")[0]().agent.encoder.dense[0].weight
+    bound = (6 / sum(dense.shape)) ** 0.5
+    assert 0.98 * bound < dense.abs().max() <= bound and dense.std().item() == pytest.approx(bound / 3**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize(("bfloat16_seconds", "is_chosen"), [(0.5, True), (0.95, False), (2, False)])
+def test_bfloat16_is_chosen_only_where_it_is_clearly_faster(monkeypatch, bfloat16_seconds, is_chosen):
+    agent, timed = played()[0]().agent, precision._seconds_to_learn
+    monkeypatch.setattr(
+        precision, "_seconds_to_learn", lambda *trial: timed(*trial) and (bfloat16_seconds if trial[-1] else 1)
+    )
+    assert precision.bfloat16_is_faster(agent) == is_chosen
+    assert not agent.encoder.mixed_precision and not any(weight.grad.any() for weight in agent.parameters())
+
+
+@pytest.mark.parametrize("discount", ["gamma", "ppo.scale_gamma"])
+def test_rewards_are_scaled_by_the_deviation_of_returns_within_episodes(discount):
+    make, rollout = played(f"agent.{discount}=0.5")
     agent = make().agent
     agent.prepare(rollout._replace(rewards=torch.ones(8, 4)), lambda sums: sums)
     returns = [1, 1.5, 1.75, 1.875, 1.9375, 1, 1.5, 1.75]
@@ -173,6 +225,11 @@ def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
     cli.up("fruitbot-augment", *LEAN, "-w", 1, *(f"--set={setting}" for setting in small))
     cli.until(lambda status: "test_return" in status["metrics"])
     cli.run("down")
+    last_step = cli.status()["step"] + 300
+    cli.run("resume", "--steps", last_step, "--set=learner.precision=bfloat16", "--set=checkpoints.every_seconds=600")
+    status, held_out = cli.until(lambda status: status["state"] == "finished"), cli.dir().held_out.read()
+    assert (held_out.step, held_out.mean_return) == (status["step"], status["metrics"]["test_return"])
+    assert status["step"] >= last_step and cli.dir().progress.read().scalars["first_ratio_error"] > 1e-6
     result = cli.json("eval", "--start-levels", "0, 1000,40", "--episodes", 4, "--plot", "gap.png")
     same, unseen, partly = result["intervals"]
     assert same["returns"] == result["returns"] and (same["trained_on"], unseen["trained_on"]) == (True, False)
