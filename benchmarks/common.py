@@ -17,6 +17,7 @@ import psutil
 from rlaunch.runs import home
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import read_status
 
 PEERS = Path(__file__).parent / "peers"
 RLAUNCH = str(Path(sys.executable).with_name("rlaunch"))
@@ -107,6 +108,30 @@ def measure_speed(run: RunDir, seconds: float) -> Speed:
     first = read_meter(run)
     time.sleep(seconds)
     return speed_between(first, read_meter(run))
+
+
+class Training(NamedTuple):
+    score: float
+    cpu_seconds: float  # of all the run's processes, start-up included
+    worker_mib: float  # the most that one held
+    steps: int
+
+
+def train(*arguments: object) -> Training:
+    """A whole run, with no TensorBoard or tmux."""
+    run = up(*arguments, "--mode=nohup", "--set=tensorboard=false")
+    processes, spent, peak = processes_of(run), dict[psutil.Process, float](), 0
+    loading = sum(sum(p.cpu_times()[2:4]) for p in processes["launcher"])  # the loader has exited by now
+    workers = [p for name, group in processes.items() if name.startswith("worker") for p in group]
+    while any(worker.is_running() for worker in workers):
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, *(worker.memory_info().rss for worker in workers))
+            spent |= {p: sum(p.cpu_times()[:2]) for group in processes.values() for p in group}
+        time.sleep(0.25)
+    status = read_status(run)
+    if run.outcome.require().state != "finished" or status.mean_return is None:
+        sys.exit(f"{run.name} ended early: {status.reason}")
+    return Training(status.mean_return, sum(spent.values()) + loading, peak / 2**20, status.step)
 
 
 def measure_peer(

@@ -8,42 +8,16 @@ import argparse
 import json
 import subprocess
 import sys
-import time
-from contextlib import suppress
 from statistics import median
-from typing import NamedTuple
 
-import psutil
-from common import PEERS, private_home, processes_of, up
-
-from rlaunch.runs.status import read_status
+from common import PEERS, Training, private_home, train
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 
 
-class Result(NamedTuple):
-    score: float
-    cpu_seconds: float
-    worker_mib: float
-    steps: float
-
-
-def train(profile: str, task: str, seed: int, steps: int, settings: list[str]) -> Result:
+def train_once(profile: str, task: str, seed: int, steps: int, settings: list[str]) -> Training:
     with private_home():
-        changes = (f"--set={setting}" for setting in ["tensorboard=false", *settings])
-        run = up(profile, "-e", task, "--seed", seed, "--steps", steps, "--mode=nohup", *changes)
-        processes, spent, peak = processes_of(run), dict[psutil.Process, float](), 0
-        workers = [p for name, group in processes.items() if name.startswith("worker") for p in group]
-        while any(worker.is_running() for worker in workers):
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, *(worker.memory_info().rss for worker in workers))
-                spent |= {p: sum(p.cpu_times()[:2]) for group in processes.values() for p in group}
-            time.sleep(0.25)
-        progress, target = run.progress.require(), run.profile.require().get("target_return")
-        has_reached_target = target is not None and progress.mean_return is not None and progress.mean_return >= target
-        if (progress.step < steps and not has_reached_target) or progress.mean_return is None:
-            sys.exit(f"{task}, seed {seed}, ended early: {read_status(run).reason}")
-        return Result(progress.mean_return, sum(spent.values()), peak / 2**20, progress.step)
+        return train(profile, "-e", task, "--seed", seed, "--steps", steps, *(f"--set={one}" for one in settings))
 
 
 def peer_seconds_per_step(task: str, steps: int) -> float:
@@ -64,7 +38,7 @@ def main() -> None:
     for task in options.tasks:
         results = []
         for seed in options.seeds:
-            results.append(result := train(options.profile, task, seed, options.steps, options.set))
+            results.append(result := train_once(options.profile, task, seed, options.steps, options.set))
             figures = f"{result.steps:,} steps, {result.cpu_seconds:.0f} CPU-s, worker {result.worker_mib:.0f} MiB"
             print(f"{task}, seed {seed}: return {result.score:,.2f}, {figures}", flush=True)
         score, seconds, *_ = map(median, zip(*results, strict=True))

@@ -201,6 +201,14 @@ class Env:
         )
         self._scores = [0.0] * len(games)
         self._lengths = [0] * len(games)
+        self._first_cuts = [0] * len(games)
+
+    def stagger(self, steps: int) -> None:
+        """Cuts first episodes off at even spaces within `steps`, and reports no score for those.
+
+        Games whose episodes have one length would otherwise stay in step, and each batch would show one part of them.
+        """
+        self._first_cuts = [steps * slot // len(self.games) for slot in range(len(self.games))]
 
     def step(self, actions: Sequence[Any] | Array) -> Step:
         """`actions` are `[batch, *spaces.action_shape]`."""
@@ -216,10 +224,12 @@ class Env:
             rewards[slot] = reward
             self._scores[slot] += reward
             self._lengths[slot] += 1
-            if over or cut_short or self._lengths[slot] == self._max_steps:
+            is_whole = over or cut_short or self._lengths[slot] == self._max_steps
+            if is_whole or self._lengths[slot] == self._first_cuts[slot]:
                 terminated[slot], truncated[slot] = over, not over
-                episodes.append(Episode(slot, self._scores[slot], self._lengths[slot], game.facts()))
-                self._scores[slot], self._lengths[slot] = 0.0, 0
+                if is_whole:
+                    episodes.append(Episode(slot, self._scores[slot], self._lengths[slot], game.facts()))
+                self._scores[slot], self._lengths[slot], self._first_cuts[slot] = 0.0, 0, 0
                 if not over:
                     final = stack[slot, None].copy()
                     finals[slot] = (self._augment(final) if self._augment else final)[0]

@@ -69,4 +69,6 @@ def make_env(
             fix = "It is written for the old gym package: install gym, or change its imports to gymnasium."
         raise UserError(f"{settings.id}: {error}. {fix}") from None
     env.metrics = family.metrics
+    if training and settings.stagger:
+        env.stagger(settings.stagger)
     return env

@@ -62,6 +62,7 @@ class EnvSettings(Section, frozen=True):
     family: Annotated[str, Meta(pattern=r"\A[\w.]+:\w+\Z")] | None = None
     atari: AtariSettings = AtariSettings()
     mario: MarioSettings = MarioSettings()
+    stagger: Annotated[int, Meta(ge=0, le=10**9)] = 0
 
     def __post_init__(self) -> None:
         if self.atari_rows[0] >= self.atari_rows[1]:

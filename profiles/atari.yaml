@@ -10,6 +10,7 @@ env:
   size: [70, 80]
   atari_rows: [0, 210]
   frames: 3
+  stagger: 3200
   atari: {max_of_frames: true, noop_starts: 30, life_signal: true}
 agent:
   name: ppo
@@ -38,7 +39,7 @@ learner:
   precision: float32
 optimizer:
   name: soap
-  learning_rate: 1.5e-3
+  learning_rate: 2e-3
   anneal: true
   beta2: 0.99
   epsilon: 1e-7

@@ -36,4 +36,4 @@ model.learn(10**9, callback=lambda *_: share_left() > 0)
 scores = [episode["r"] for episode in model.ep_info_buffer]
 result = {"steps": model.num_timesteps, "cpu_seconds": time.process_time() - began}
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-print(json.dumps(result | {"score": fmean(scores) if scores else None, "peak_mib": peak}))
+print(json.dumps(result | {"score": fmean(scores) if scores else None, "worker_mib": peak}))

@@ -97,3 +97,12 @@ def test_eval_and_compare_give_the_human_normalised_score_and_name_the_protocol(
     assert played["protocol"] == group["protocol"] and "up to 30 no-op starts" in group["protocol"]
     table = " ".join(cli.run("compare", "--markdown").stdout.split())
     assert "human-normalised" in table and f"The protocol: {group['protocol']}." in table
+
+
+@pytest.mark.parametrize(("training", "first_cuts"), [(True, [10, 2, 4, 6]), (False, [10] * 4)])
+def test_staggered_games_get_out_of_step_and_report_only_whole_episodes(training, first_cuts):
+    env = make_env(EnvSettings("ALE/Enduro-v5", max_steps=10, stagger=8), range(4), training=training)
+    steps = [env.step([0] * 4) for _ in range(19)]
+    for slot, first in enumerate(first_cuts):
+        assert [count for count, step in enumerate(steps, 1) if step.truncated[slot]] == list(range(first, 20, 10))
+    assert [episode.length for step in steps for episode in step.episodes] == [10] * 4

@@ -11,6 +11,7 @@ from harness import LEAN
 from rlaunch.algos import losses
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.ppo import mean_and_deviation
+from rlaunch.algos.preferences import RandomPreferences
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
 from rlaunch.runs.identity import Identity
@@ -165,6 +166,35 @@ def test_the_critic_can_have_a_lambda_of_its_own():
     batch, _ = make().agent.prepare(rollout, alone)
     torch.testing.assert_close(batch.returns[0], rollout.rewards[:5].sum(0))
     torch.testing.assert_close(batch.advantages[0], rollout.rewards[0] + batch.values[1] - batch.values[0])
+
+
+def test_only_games_that_pay_nothing_get_preferences_until_rewards_are_plenty():
+    torch.manual_seed(0)
+    preferences, (_, rollout) = RandomPreferences(100, deviation=3), played()
+    rewards = torch.zeros(256, 4)
+    rewards[100, 0] = 1
+
+    def deviations_after(rewards):
+        before = preferences.offsets.clone()
+        preferences.observe(rollout._replace(rewards=rewards), alone)
+        assert torch.equal(preferences.offsets, before)  # the rollout has yet to be learned from
+        preferences.begin_rollout()
+        return preferences(torch.zeros(4, 100), slice(4)).std(1).tolist()
+
+    assert deviations_after(rewards) == [0, 0, 0, 0]
+    assert deviations_after(rewards) == pytest.approx([0, 3, 3, 3], rel=0.2)
+    assert deviations_after(torch.ones(1250, 4)) == deviations_after(torch.zeros(1000, 4)) == [0, 0, 0, 0]
+
+
+def test_preferences_are_part_of_the_policy_in_training_and_absent_in_evaluation():
+    make, rollout = played("agent.ppo.random_preferences=3")
+    agent, seen = make().agent, rollout.observations[0]
+    agent.preferences.offsets[:4].normal_()
+    outputs = torch.stack([agent.act(observations, None, ())[0] for observations in rollout.observations[:-1]]).detach()
+    batch, _ = agent.prepare(rollout._replace(outputs=outputs), alone)
+    assert agent.sample_loss(batch, torch.tensor([0, 5, 2]), torch.tensor([3, 1, 1]))[1]["ratio_error"] < 1e-5
+    plain = agent.eval().act(seen, None, ())[0]
+    torch.testing.assert_close((outputs[0] - plain)[:, :-1], agent.preferences.offsets[:4])
 
 
 def test_glorot_weights_are_uniform_within_their_bound():
