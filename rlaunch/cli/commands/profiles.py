@@ -12,13 +12,14 @@ def profiles(
     name: Annotated[str | None, typer.Argument(metavar="NAME", autocompletion=options.complete_profile)] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the profiles, or print one as YAML ready to edit.
+    """List the profiles and what each has reached, or print one as YAML ready to edit.
 
     \b
     Example:
       rlaunch profiles pong-a3c > mine.yaml
     """
     from rlaunch.config import load
+    from rlaunch.config.shown import SHOWN
     from rlaunch.config.stored import public_settings
     from rlaunch.config.writing import editable_yaml
 
@@ -26,7 +27,7 @@ def profiles(
         loaded = load.load_profile(load.locate(name))
         output.print_json(public_settings(loaded)) if as_json else print(editable_yaml(loaded), end="")
         return
-    entries = []
+    entries: list[dict[str, str | None]] = []
     for known, path in sorted(load.available().items()):
         try:
             notices: list[str] = []
@@ -34,11 +35,12 @@ def profiles(
             description += f" (`rlaunch profiles {known}` lists what differs)" * bool(notices)
         except UserError as error:
             description = f"Not valid: {error}"
-        entries.append({"name": known, "description": description, "path": str(path)})
+        shown = SHOWN.get(known) if path.parent == load.SHIPPED else None
+        entries.append({"name": known, "description": description, "path": str(path), "shown": shown})
     if as_json:
         output.print_json(entries)
         return
     listing = output.table("profile", "description")
     for entry in entries:
-        listing.add_row(entry["name"], entry["description"])
+        listing.add_row(entry["name"], "\n".join(filter(None, (entry["description"], entry["shown"]))))
     output.console().print(listing)

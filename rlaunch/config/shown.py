@@ -1,0 +1,34 @@
+"""What each shipped profile has been shown to reach. docs/performance.md has the methods."""
+
+NOT_SHOWN = "It runs, but has not been shown to learn."
+
+SHOWN = {
+    "atari": "ATARI",
+    "cartpole-a3c": "It reaches 500, the maximum.",
+    "cartpole-ppo": "It reaches 500, the maximum.",
+    "cartpole-r2d2": "It reaches 500, the maximum.",
+    "doom-a3c": NOT_SHOWN,
+    "doom-icm": "It reached 98% success in 0.84M steps (one run).",
+    "doom-icm-paper": NOT_SHOWN,
+    "doom-icm-sparse": "It reached 90% success in 1.5M steps (one run).",
+    "doom-icm-very-sparse": NOT_SHOWN,
+    "fruitbot-augment": "It scored 0.3 on held-out levels at 1M steps, less than with no augmentation (one run).",
+    "mario-icm": "It crossed 27% of the level after 150,000 steps (one run, on nes-py).",
+    "mario-icm-paper": NOT_SHOWN,
+    "maze-icm": "It reached 80% success on five seeds of five.",
+    "minigrid-feudal": "It solved its level on four seeds of five.",
+    "minigrid-ppo": "It reached 0.9 on DoorKey-5x5 and 6x6 within 70,000 steps, on three seeds of three.",
+    "montezuma-feudal-paper": NOT_SHOWN,
+    "mujoco-ppo": "It scored 5,444 on HalfCheetah, 2,989 on Hopper and 3,502 on Walker2d at 1M steps (three seeds).",
+    "pendulum-ppo": "It reached -200 within 81,000 steps, on three seeds of three.",
+    "pong-a3c": "It reached +18 on three seeds of four, in a median of 0.87M steps.",
+    "pong-a3c-classic": NOT_SHOWN,
+    "pong-feudal": "It reached +18 on three seeds of three, in a median of 0.93M steps.",
+    "pong-r2d2": "It passed 0 within 0.6M steps on two seeds, and was not trained further.",
+    "pong-r2d2-paper": NOT_SHOWN,
+    "pong-vtrace": "It reached +18 within 0.9M steps, on two seeds of two.",
+    "procgen-ppo": "It scored 5.3 on starpilot at 1M steps and 6.1 on fruitbot at 1.5M, held out (one run each).",
+    "procgen-ppo-paper": "It runs, but has not been trained with all of the reference's settings.",
+    "rooms-feudal": "It solved the rooms on five seeds of five.",
+    "walk-feudal": "WALK",
+}
