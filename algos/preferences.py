@@ -14,6 +14,7 @@ MAX_GAMES = 4096  # the limit of `env.batch`
 QUIET_STEPS = 512  # without a reward, after which a game begins to draw preferences
 HELD_STEPS = 256  # on average; once rewards come, a preference fades over as many
 ENOUGH_REWARDS = 5000  # new preferences get weaker as the run finds rewards, and end with this many
+REWARDS_SEEN = "preferences.rewards_seen"  # its name among PPO's weights
 
 
 class RandomPreferences(nn.Module):

@@ -1,33 +1,49 @@
-"""Steps and time until Pong's mean score over 20 games is +18, one run at a time on the whole machine."""
+"""Steps and CPU time until Pong's mean score over 20 games is +18, one run at a time on the whole machine.
+
+The CPU time is also given in steps of the bare emulator, which is timed before and after each run.
+"""
 
 import argparse
+import sys
 from pathlib import Path
+from statistics import fmean, median
 
-from common import private_home, rlaunch, up
+from ale_py import roms
+from common import PEERS, measure_peer, private_home, rlaunch, train
 
 from rlaunch.machine.cores import usable_core_count
+
+TARGET = 18
+
+
+def emulator_speed(seconds: float) -> float:
+    argv, environ = [sys.executable, str(PEERS / "run_emulator.py")], {"PONG_ROM": str(roms.get_rom_path("pong"))}
+    return measure_peer(argv, environ, seconds, usable_core_count())[0].per_cpu_second
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--profiles", nargs="+", default=["pong-a3c", "pong-feudal"])
-    parser.add_argument("--workers", type=int, nargs="+", default=[usable_core_count(), 8])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--home", type=Path, required=True, help="keeps the runs, so that it can be done in parts")
+    parser.add_argument("--workers", type=int, default=usable_core_count())
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--emulator-seconds", type=float, default=5)
+    parser.add_argument("--home", type=Path, help="keeps the runs")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     with private_home(options.home):
-        for seed in options.seeds:
-            for workers in options.workers:
-                for profile in options.profiles:
-                    name = f"{profile}-w{workers}-s{seed}"
-                    if not (options.home / "runs" / name).exists():
-                        goal = ("--steps", "1.5e6", "--set", "target_return=18")
-                        run = up(profile, "--name", name, "--workers", workers, "--seed", seed, *goal)
-                        rlaunch("wait", name)
-                        seconds = run.outcome.require().time - run.manifest().launches[0].time
-                        print(f"{name}: {run.outcome.require().reason}, {seconds:.0f} s after `up`", flush=True)
-        print(rlaunch("compare", "--threshold", 18, *(["--plot", options.plot] if options.plot else [])))
+        speeds = [emulator_speed(options.emulator_seconds)]
+        for profile in options.profiles:
+            costs = []
+            for seed in options.seeds:
+                name, goal = f"{profile}-w{options.workers}-s{seed}", ("--steps=1.5e6", f"--set=target_return={TARGET}")
+                result = train(profile, "--name", name, "--workers", options.workers, "--seed", seed, *goal)
+                speeds.append(emulator_speed(options.emulator_seconds))
+                cost = result.cpu_seconds * fmean(speeds[-2:])
+                costs.append(cost if result.score >= TARGET else float("inf"))
+                spent = f"{result.cpu_seconds:.0f} CPU-s, in which the emulator makes {cost:,.0f}"
+                print(f"{name}: {result.score:.1f} at {result.steps:,} steps, after {spent}", flush=True)
+            print(f"{profile}: a median of {median(costs):,.0f} emulator steps", flush=True)
+        print(rlaunch("compare", "--threshold", TARGET, *(["--plot", options.plot] if options.plot else [])))
 
 
 if __name__ == "__main__":

@@ -14,14 +14,15 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   activation: elu
-  dense: []
+  dense: [128]
+  layer_norm: true
   memory: 128
   trace: true
   rollout: 20
-  gamma: 0.99
-  gae_lambda: 0.92
+  gamma: 0.98
+  gae_lambda: 0.9
   value_weight: 3
-  entropy_weight: 0.005
+  entropy_weight: 0.01
   normalise_advantages: true
 optimizer:
   name: soap

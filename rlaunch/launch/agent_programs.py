@@ -14,7 +14,7 @@ from rlaunch.runs.records import Readiness
 MAX_DEFAULT_WORKERS = 8
 TIME_TO_SAVE = 30
 MIB = 2**20
-# Private memory, a little above what benchmarks/scaling.py measures for the shipped profiles.
+# The private memory of a process that has imported torch itself, as any may after its supervisor was lost.
 TORCH_BYTES = 220 * MIB
 
 

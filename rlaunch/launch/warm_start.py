@@ -19,7 +19,8 @@ from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
 _LAYERS = tuple(
-    f"agent.{key}" for key in ("convolutions", "grid_convolutions", "impala", "keypoints", "dense", "memory")
+    f"agent.{key}"
+    for key in ("convolutions", "grid_convolutions", "impala", "keypoints", "dense", "layer_norm", "memory")
 )
 # The last two change no shape, but what the weights mean.
 _FEUDAL_LAYERS = tuple(
@@ -53,11 +54,13 @@ def with_layers_of(
     values = {key: attrgetter(key)(theirs) for key in _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity}
     if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
         values["env.observations"] = "legacy"
+    if theirs.training_env.mario.emulator == "nes-py":  # its pictures differ
+        values["env.mario.emulator"] = "nes-py"
     layers = [
         Override(key, document.from_value(msgspec.to_builtins(value), "--from"), "--from")
         for key, value in values.items()
     ]
-    asked = [change for change in changes if fold(change.key).startswith(("agent", "env.observations"))]
+    asked = [change for change in changes if fold(change.key).startswith(("agent", "env.observations", "env.mario"))]
     fitted = amend(profile, [*layers, *asked])
     if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
         tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")

@@ -12,6 +12,7 @@ import torch
 
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.curiosity import MODULE_NAME as CURIOSITY
+from rlaunch.algos.preferences import REWARDS_SEEN
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Spaces
@@ -118,6 +119,10 @@ def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
     if theirs.agent.curiosity.variant != agent.settings.curiosity.variant:  # the policy carries over without it
         restored = {name: tensor for name, tensor in restored.items() if not name.startswith(f"{CURIOSITY}.")}
         restored |= {name: tensor for name, tensor in agent.state_dict().items() if name.startswith(f"{CURIOSITY}.")}
+    # How many rewards a run has found is no part of the network, and says nothing of another game.
+    fresh = {name: tensor for name, tensor in agent.state_dict().items() if name == REWARDS_SEEN}
+    if not (fresh and REWARDS_SEEN in restored and theirs.training_env.id == env_id):
+        restored = {name: tensor for name, tensor in restored.items() if name != REWARDS_SEEN} | fresh
     saved, own = (
         {name: tuple(tensor.shape) for name, tensor in weights.items()} for weights in (restored, agent.state_dict())
     )

@@ -7,17 +7,21 @@ import numpy as np
 import pytest
 import torch
 from harness import LEAN
+from in_process import profile_with
 
 from rlaunch.algos import losses
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.ppo import mean_and_deviation
 from rlaunch.algos.preferences import RandomPreferences
 from rlaunch.config import load
+from rlaunch.config.stored import public_settings
+from rlaunch.envs.base import Spaces
 from rlaunch.envs.make import make_env
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import precision
+from rlaunch.train.checkpoint import Checkpoint, Tally, restore_weights
 from rlaunch.train.reporting.throughput import Throughput
 from rlaunch.train.rollout.buffer import RolloutBuffer
 from rlaunch.train.rollout.player import Player
@@ -195,6 +199,23 @@ def test_preferences_are_part_of_the_policy_in_training_and_absent_in_evaluation
     assert agent.sample_loss(batch, torch.tensor([0, 5, 2]), torch.tensor([3, 1, 1]))[1]["ratio_error"] < 1e-5
     plain = agent.eval().act(seen, None, ())[0]
     torch.testing.assert_close((outputs[0] - plain)[:, :-1], agent.preferences.offsets[:4])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "env_id", "seen"),
+    [(3, 3, "CartPole-v1", 70), (3, 3, "CartPole-v0", 0), (0, 3, "CartPole-v1", 0), (3, 0, "CartPole-v1", None)],
+)
+def test_preferences_can_be_switched_on_or_off_for_saved_weights_and_begin_anew_in_another_game(
+    before, after, env_id, seen
+):
+    spaces = Spaces((4,), 2)
+    old, new = (profile_with("cartpole-ppo", f"agent.ppo.random_preferences={value}") for value in (before, after))
+    weights, agent = make_agent(spaces, old.agent).state_dict(), make_agent(spaces, new.agent)
+    weights.get("preferences.rewards_seen", torch.zeros(1)).fill_(70)
+    saved = Checkpoint(profile=public_settings(old), spaces=spaces, tally=Tally(), weights=weights, optimizer={})
+    restore_weights(agent, saved, env_id)
+    assert torch.equal(agent.policy.weight, weights["policy.weight"])
+    assert (agent.preferences and agent.preferences.rewards_seen.item()) == seen
 
 
 def test_glorot_weights_are_uniform_within_their_bound():
