@@ -9,10 +9,7 @@ env:
   batch: 12
   frames: 1
 agent:
-  dense: []
-  layer_norm: false
   rollout: 32
-  gamma: 0.99
   gae_lambda: 0.95
   value_weight: 1
   # Most rollouts hold no reward. Standardised, their noise would drown the few that reach the goal.

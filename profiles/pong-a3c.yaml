@@ -14,15 +14,14 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   activation: elu
-  dense: [128]
-  layer_norm: true
+  dense: []
   memory: 128
   trace: true
   rollout: 20
-  gamma: 0.98
-  gae_lambda: 0.9
+  gamma: 0.99
+  gae_lambda: 0.92
   value_weight: 3
-  entropy_weight: 0.01
+  entropy_weight: 0.005
   normalise_advantages: true
 optimizer:
   name: soap

@@ -5,8 +5,6 @@ env:
   batch: 16
 agent:
   name: feudal
-  dense: []
-  layer_norm: false
   rollout: 20
   gamma: 0.98
   gae_lambda: 0.88

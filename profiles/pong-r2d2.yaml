@@ -9,9 +9,6 @@ env:
   batch: 8
 agent:
   name: r2d2
-  dense: []
-  layer_norm: false
-  gamma: 0.99
   rollout: 16
   r2d2:
     burn_in: 4

@@ -5,10 +5,6 @@ workers: 4
 steps: 3_000_000
 agent:
   name: vtrace
-  dense: []
-  layer_norm: false
-  gamma: 0.99
-  gae_lambda: 0.92
   entropy_weight: 0.01
 learner:
   batch: 20

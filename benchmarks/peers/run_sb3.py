@@ -15,14 +15,14 @@ from torch import nn
 
 
 class SmallEncoder(BaseFeaturesExtractor):
-    """A2C has no recurrent policy here, so the LSTM is left out."""
+    """A2C has no recurrent policy here, so a dense layer stands for the LSTM."""
 
     def __init__(self, space: gymnasium.Space) -> None:
         super().__init__(space, 128)
         self.layers = nn.Sequential(
             *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 32, 3), nn.ELU()),
             *(nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU()),
-            *(nn.Flatten(), nn.Linear(128, 128), nn.LayerNorm(128), nn.ELU()),
+            *(nn.Flatten(), nn.Linear(128, 128), nn.ELU()),
         )
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
