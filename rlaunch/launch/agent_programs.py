@@ -57,12 +57,11 @@ class AgentPrograms(Workload):
         maker = family.make_batch or family.make_game
         return [maker.partition(":")[0]] if isinstance(maker, str) and maker.startswith("rlaunch.") else []
 
-    def _program(self, site: Site, role: Role, name: str, arguments: list[str], after: list[str]) -> Program:
+    def _program(self, site: Site, role: Role, name: str, arguments: list[str]) -> Program:
         limits, leads = self.profile.supervision, name == self._loop.leader
         module = f"rlaunch.train.{role.module}"
         rules = {
             "preloads": [] if self.profile.pdb else [module, *self._emulator_modules()],
-            "after": after,
             "ready": Readiness(heartbeat=True),
             "restart": "on-failure",
             "stall_timeout": limits.stall_timeout,
@@ -81,10 +80,9 @@ class AgentPrograms(Workload):
                 f"{loop.max_workers} worker(s). Use --workers {loop.max_workers}, and raise env.batch to play more."
             )
         if loop.server:
-            yield self._program(site, loop.server, loop.server.name, [], [])
+            yield self._program(site, loop.server, loop.server.name, [])
         for index, name in enumerate(names):
-            after = [loop.leader, names[0]] if loop.surplus_waits and index >= site.cores else []
-            yield self._program(site, loop.worker, name, [str(index)], after)
+            yield self._program(site, loop.worker, name, [str(index)])
 
     def companions(self, site: Site) -> Iterator[Program]:
         if self.profile.holdout.episodes and family_to_plan_for(self.profile.training_env).has_levels:

@@ -30,8 +30,6 @@ class Loop:
     server: Role | None = None  # holds the weights and listens on the port `ps`; without one, the first worker leads
     # How many times a rollout's observations fit in what a worker needs to learn from it. 0 if it has no network.
     rollout_copies: int = 0
-    # Workers beyond the number of cores load late, so that they do not hold up the first step.
-    surplus_waits: bool = False
     max_workers: int | None = None
 
     def worker_names(self, count: int) -> list[str]:
@@ -55,7 +53,6 @@ LOOPS: dict[str, Loop] = {
         Role("worker", "asynchronous.worker", "trains"),
         Role("ps", "asynchronous.server", "unused", is_busy=False),
         rollout_copies=32,
-        surplus_waits=True,
     ),
     "synchronous": Loop(Role("worker", "synchronous.worker", "trains", _share_of_cores), rollout_copies=2),
     "central": Loop(
