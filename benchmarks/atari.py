@@ -7,12 +7,12 @@ all a run's processes, start-up included. Results are kept in --results, so the 
 import argparse
 import json
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 
 from common import PEERS, Training, private_home, train
+from speed import PEER_VENVS, peer_python
 
 from rlaunch.envs.families import normalised_score
 from rlaunch.envs.settings import EnvSettings
@@ -32,9 +32,9 @@ class Results:
             file.write_text(json.dumps(result._asdict()))
         return Training(**json.loads(file.read_text()))
 
-    def peer(self, game: str, seed: int) -> Training:
+    def peer(self, python: str, game: str, seed: int) -> Training:
         if not (file := self._folder / f"{game}-{seed}-sb3.json").exists():
-            argv = [sys.executable, PEERS / "run_sb3_atari.py", game, str(self.ours(game, seed).cpu_seconds), str(seed)]
+            argv = [python, PEERS / "run_sb3_atari.py", game, str(self.ours(game, seed).cpu_seconds), str(seed)]
             file.write_bytes(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
         return Training(**json.loads(file.read_text()))
 
@@ -57,7 +57,8 @@ def main() -> None:
     with private_home(options.results), ThreadPoolExecutor(options.parallel) as pool:
         for (game, seed), result in zip(runs, pool.map(lambda run: results.ours(*run), runs), strict=True):
             print(f"{game}, seed {seed}: {describe(result)}", flush=True)
-        peers = pool.map(lambda game: results.peer(game, options.seeds[0]), options.peer_games)
+        python = peer_python("sb3", PEER_VENVS) if options.peer_games else ""
+        peers = pool.map(lambda game: results.peer(python, game, options.seeds[0]), options.peer_games)
         for game, result in zip(options.peer_games, peers, strict=True):
             print(f"{game}, Stable-Baselines3: {describe(result)}", flush=True)
     normalised = []

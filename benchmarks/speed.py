@@ -32,6 +32,7 @@ LABELS = {
 }
 ROM = str(roms.get_rom_path("pong"))
 ENVIRON = {"PONG_ROM": ROM}
+PEER_VENVS = Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}")
 OURS = ("pong-a3c", "pong-feudal", "pong-vtrace")
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, help="of rlaunch's runs, in place of each profile's own")
     parser.add_argument("--peer-seconds", type=float, default=420, help="the time that rlaunch needs for +18")
     parser.add_argument("--scored", nargs="*", default=["usual", "small"], help="the variants that get that long")
-    parser.add_argument("--venvs", type=Path, default=Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}"))
+    parser.add_argument("--venvs", type=Path, default=PEER_VENVS)
     parser.add_argument("--against", metavar="RLAUNCH", help="another version's `rlaunch` executable")
     parser.add_argument("--rounds", type=int, default=4, help="with --against")
     parser.add_argument("--profiles", nargs="+", default=OURS, help="with --against")

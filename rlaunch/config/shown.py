@@ -3,7 +3,7 @@
 NOT_SHOWN = "It runs, but has not been shown to learn."
 
 SHOWN = {
-    "atari": "ATARI",
+    "atari": "At 1M steps it beat published PPO and DQN on five games of six (one seed each).",
     "cartpole-a3c": "It reaches 500, the maximum.",
     "cartpole-ppo": "It reaches 500, the maximum.",
     "cartpole-r2d2": "It reaches 500, the maximum.",
@@ -13,7 +13,7 @@ SHOWN = {
     "doom-icm-sparse": "It reached 90% success in 1.5M steps (one run).",
     "doom-icm-very-sparse": NOT_SHOWN,
     "fruitbot-augment": "It scored 0.3 on held-out levels at 1M steps, less than with no augmentation (one run).",
-    "mario-icm": "It crossed 27% of the level after 150,000 steps (one run, on nes-py).",
+    "mario-icm": "It crossed 26% and 28% of the level after 120,000 steps (two seeds).",
     "mario-icm-paper": NOT_SHOWN,
     "maze-icm": "It reached 80% success on five seeds of five.",
     "minigrid-feudal": "It solved its level on four seeds of five.",
@@ -30,5 +30,5 @@ SHOWN = {
     "procgen-ppo": "It scored 5.3 on starpilot at 1M steps and 6.1 on fruitbot at 1.5M, held out (one run each).",
     "procgen-ppo-paper": "It runs, but has not been trained with all of the reference's settings.",
     "rooms-feudal": "It solved the rooms on five seeds of five.",
-    "walk-feudal": "WALK",
+    "walk-feudal": "It reached its target of 0.8 in 76,000 steps (one run).",
 }
