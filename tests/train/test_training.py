@@ -79,7 +79,8 @@ def test_workers_and_the_server_come_back_from_kills_and_freezes(cli):
     workers = [cli.process(f"worker-{index}")["pid"] for index in range(2)]
     saved = eventually(lambda: cli.dir().saved_steps()[0])
     cli.until_restarted("ps", cli.kill("ps"))
-    assert cli.until_advanced()["step"] > saved
+    assert cli.until_advanced()["step"] >= saved  # the step that `status` showed may be older than the checkpoint
+    cli.until_advanced()
 
     frozen = cli.kill("ps", signal.SIGSTOP)
     cli.until(lambda status: status["state"] == "stalled" and status["by_name"]["ps"]["state"] == "stalled")

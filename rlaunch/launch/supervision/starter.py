@@ -27,6 +27,13 @@ def _unmarked(process: Process) -> dict[str, str]:
     return {name: value for name, value in process.env.items() if name not in (RUN_MARK, PROCESS_MARK)}
 
 
+def _is_wrapper(python: str) -> bool:
+    """A script may treat each process in its own way, such as by binding it to a socket's memory."""
+    with suppress(OSError), open(python, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
+
+
 class SupervisorStarter:
     def __init__(self, run: RunDir) -> None:
         self._run, self._tried = run, set[str]()
@@ -39,7 +46,7 @@ class SupervisorStarter:
             if is_new and (process := self._run.spec(name).read()) and process.preloads:
                 key = (process.argv[0], process.cwd, frozenset(_unmarked(process).items()), str(process.cores))
                 groups[key].append(process)
-        return [group for group in groups.values() if len(group) > 1]
+        return [group for group in groups.values() if len(group) > 1 and not _is_wrapper(group[0].argv[0])]
 
     def _start_loader(self, model: Process, panes: dict[str, Pane | None]) -> Identity:
         path = str(self._run.path)

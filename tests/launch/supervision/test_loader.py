@@ -57,3 +57,10 @@ def test_if_the_loader_fails_each_process_starts_on_its_own(cli):
     assert up_counting_imports(cli, "tmux", 1)["state"] == "running"
     assert cli.read("imports") == ".." and "ImportError: broken" in cli.dir().keeper_log.read_text()
     assert [process["restarts"] for process in cli.status()["processes"]] == [0, 0]
+
+
+def test_a_wrapper_around_python_runs_for_each_process(cli):
+    wrapper = cli.write("tools/python", f'#!/bin/sh\necho $RLAUNCH_PROCESS >> wrapped\nexec {sys.executable} "$@"\n')
+    wrapper.chmod(0o755)
+    cli.up(*ENDLESS, "-w", 1, "--python", wrapper)
+    assert {"ps", "worker-0"} <= set(cli.read("wrapped").split())
