@@ -34,10 +34,12 @@ def bare_doom() -> Callable[[], object]:
 
 
 def bare_mario() -> Callable[[], object]:
-    from rlaunch.envs.mario import _ACTIONS, REPEAT, _Level
+    from rlaunch.envs.mario_retro import console
+    from rlaunch.envs.mario_rules import ACTIONS, REPEAT
 
-    level = _Level(target=(1, 1))
-    return lambda: [level._frame_advance(buttons) for buttons in [random.choice(_ACTIONS)] * REPEAT]
+    nes = console()
+    nes.enter(1, 1)
+    return lambda: [nes.advance(buttons) for buttons in [random.choice(ACTIONS)] * REPEAT]
 
 
 def bare_speed(step: Callable[[], object], seconds: float) -> float:

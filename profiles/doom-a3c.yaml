@@ -9,7 +9,9 @@ env:
   batch: 12
   frames: 1
 agent:
-  rollout: 32
+  dense: []
+  layer_norm: false
+  gamma: 0.99
   gae_lambda: 0.95
   value_weight: 1
   # Most rollouts hold no reward. Standardised, their noise would drown the few that reach the goal.
@@ -28,4 +30,7 @@ agent:
     standardise_bonus: true
     bonus_weight: 0.001
 optimizer:
+  epsilon: 1e-7
+  max_gradient_norm: 2
   learning_rate: 1e-3
+  half_rate_step: 1_000_000

@@ -14,20 +14,22 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   activation: elu
-  dense: []
+  dense: [128]
+  layer_norm: true
   memory: 128
   trace: true
-  rollout: 20
-  gamma: 0.99
-  gae_lambda: 0.92
-  value_weight: 3
-  entropy_weight: 0.005
-  normalise_advantages: true
+  rollout: 32
+  gamma: 0.98
+  gae_lambda: 0.9
+  value_weight: 0.4
+  entropy_weight: 0.0007
+  # Standardised, the noise of rollouts that hold no mistake would shake a winning policy.
+  normalise_advantages: false
 optimizer:
   name: soap
-  learning_rate: 1.5e-3
+  learning_rate: 2e-3
   beta1: 0.8
-  half_rate_step: 1_000_000
+  half_rate_step: 400_000
   beta2: 0.99
-  epsilon: 1e-7
-  max_gradient_norm: 2
+  epsilon: 1e-8
+  max_gradient_norm: 0.3

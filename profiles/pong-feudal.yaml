@@ -5,10 +5,14 @@ env:
   batch: 16
 agent:
   name: feudal
+  dense: []
+  layer_norm: false
   rollout: 20
   gamma: 0.98
   gae_lambda: 0.88
   entropy_weight: 0.01
+  value_weight: 3
+  normalise_advantages: true
   feudal:
     goal_size: 4
     embedding: 8
@@ -25,5 +29,6 @@ agent:
     random_goal_steps: 15
     random_goal_half_life: 150
 optimizer:
+  epsilon: 1e-7
+  max_gradient_norm: 2
   learning_rate: 2.5e-3
-  half_rate_step: 400_000

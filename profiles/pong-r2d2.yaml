@@ -9,6 +9,9 @@ env:
   batch: 8
 agent:
   name: r2d2
+  dense: []
+  layer_norm: false
+  gamma: 0.99
   rollout: 16
   r2d2:
     burn_in: 4
@@ -24,5 +27,6 @@ replay:
   ratio: 2
 optimizer:
   learning_rate: 1e-3
+  half_rate_step: 1_000_000
   beta1: 0.9
-  epsilon: 1e-8
+  max_gradient_norm: 2

@@ -5,9 +5,17 @@ workers: 4
 steps: 3_000_000
 agent:
   name: vtrace
+  dense: []
+  layer_norm: false
+  rollout: 20
+  gamma: 0.99
+  gae_lambda: 0.92
   entropy_weight: 0.01
+  value_weight: 3
+  normalise_advantages: true
 learner:
   batch: 20
 optimizer:
-  learning_rate: 2e-3
+  epsilon: 1e-7
+  max_gradient_norm: 2
   half_rate_step: 700_000

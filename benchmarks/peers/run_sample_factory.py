@@ -1,4 +1,4 @@
-"""Sample Factory on Pong: `usual` as its Atari example, or `small` with rlaunch's convolutions and LSTM."""
+"""Sample Factory on Pong: `usual` as its Atari example, or `small` with the network of `pong-a3c`."""
 
 import os
 import sys
@@ -28,6 +28,7 @@ class SmallEncoder(Encoder):
         self.layers = nn.Sequential(
             *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 32, 3), nn.ELU()),
             *(nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Flatten()),
+            *(nn.Linear(128, 128), nn.LayerNorm(128), nn.ELU()),
         )
 
     def forward(self, observations: dict[str, torch.Tensor]) -> torch.Tensor:

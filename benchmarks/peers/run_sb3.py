@@ -22,7 +22,7 @@ class SmallEncoder(BaseFeaturesExtractor):
         self.layers = nn.Sequential(
             *(nn.Conv2d(2, 16, 4, 4), nn.ELU(), nn.Conv2d(16, 32, 3), nn.ELU()),
             *(nn.Conv2d(32, 32, 3, 2, 1), nn.ELU(), nn.Conv2d(32, 32, 3, 2, 1), nn.ELU()),
-            *(nn.Flatten(), nn.Linear(128, 128), nn.ELU()),
+            *(nn.Flatten(), nn.Linear(128, 128), nn.LayerNorm(128), nn.ELU(), nn.Linear(128, 128), nn.ELU()),
         )
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
