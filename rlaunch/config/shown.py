@@ -21,7 +21,7 @@ SHOWN = {
     "montezuma-feudal-paper": NOT_SHOWN,
     "mujoco-ppo": "It scored 5,444 on HalfCheetah, 2,989 on Hopper and 3,502 on Walker2d at 1M steps (three seeds).",
     "pendulum-ppo": "It reached -200 within 81,000 steps, on three seeds of three.",
-    "pong-a3c": "It reached +18 on three seeds of four, in a median of 0.87M steps.",
+    "pong-a3c": "It reached +18 on five seeds of five, in a median of 0.76M steps.",
     "pong-a3c-classic": NOT_SHOWN,
     "pong-feudal": "It reached +18 on three seeds of three, in a median of 0.93M steps.",
     "pong-r2d2": "It passed 0 within 0.6M steps on two seeds, and was not trained further.",

@@ -91,7 +91,7 @@ def up(
     \b
     Examples:
       rlaunch up pong-feudal --workers 8
-      rlaunch up pong-a3c -e BreakoutDeterministic-v4 --set optimizer.learning_rate=5e-4
+      rlaunch up atari -e ALE/Breakout-v5 --set optimizer.learning_rate=5e-4
       rlaunch up my-scripts.yaml --mode child
       rlaunch up pong-feudal --workers 64 --mode slurm --nodes 4
     """
