@@ -3,7 +3,7 @@
 NOT_SHOWN = "It runs, but has not been shown to learn."
 
 SHOWN = {
-    "atari": "At 1M steps it beat published PPO and DQN on five games of six (one seed each).",
+    "atari": "At 1M steps it beat published PPO and DQN on five games of six (means of two seeds).",
     "cartpole-a3c": "It reaches 500, the maximum.",
     "cartpole-ppo": "It reaches 500, the maximum.",
     "cartpole-r2d2": "It reaches 500, the maximum.",
