@@ -4,21 +4,15 @@ The CPU time is also given in steps of the bare emulator, which is timed before 
 """
 
 import argparse
-import sys
 from pathlib import Path
 from statistics import fmean, median
 
-from ale_py import roms
-from common import PEERS, measure_peer, private_home, rlaunch, train
+from common import private_home, rlaunch, train
+from speed import measure_emulator
 
 from rlaunch.machine.cores import usable_core_count
 
 TARGET = 18
-
-
-def emulator_speed(seconds: float) -> float:
-    argv, environ = [sys.executable, str(PEERS / "run_emulator.py")], {"PONG_ROM": str(roms.get_rom_path("pong"))}
-    return measure_peer(argv, environ, seconds, usable_core_count())[0].per_cpu_second
 
 
 def main() -> None:
@@ -31,13 +25,13 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     with private_home(options.home):
-        speeds = [emulator_speed(options.emulator_seconds)]
+        speeds = [measure_emulator(options.emulator_seconds).per_cpu_second]
         for profile in options.profiles:
             costs = []
             for seed in options.seeds:
                 name, goal = f"{profile}-w{options.workers}-s{seed}", ("--steps=1.5e6", f"--set=target_return={TARGET}")
                 result = train(profile, "--name", name, "--workers", options.workers, "--seed", seed, *goal)
-                speeds.append(emulator_speed(options.emulator_seconds))
+                speeds.append(measure_emulator(options.emulator_seconds).per_cpu_second)
                 cost = result.cpu_seconds * fmean(speeds[-2:])
                 costs.append(cost if result.score >= TARGET else float("inf"))
                 spent = f"{result.cpu_seconds:.0f} CPU-s, in which the emulator makes {cost:,.0f}"

@@ -47,6 +47,11 @@ def peer_python(peer: str, venvs: Path) -> str:
     return str(python)
 
 
+def measure_emulator(seconds: float) -> Speed:
+    """One on each core."""
+    return measure_peer([sys.executable, str(PEERS / "run_emulator.py")], ENVIRON, seconds, usable_core_count())[0]
+
+
 def speed_of(executable: str, profile: str, seconds: float) -> float:
     """Steps per CPU-second. Each version starts and stops its own run."""
     with private_home() as home:
@@ -100,8 +105,7 @@ def main() -> None:
         print(line + ("" if score is None else f"   score {score:.1f} after {options.peer_seconds:.0f} s"), flush=True)
 
     print(f"{'':48} {'steps/s':>8} {'steps/CPU-s':>12}" + "".join(f"{name:>12}" for name in OURS))
-    emulator = [sys.executable, str(PEERS / "run_emulator.py")]
-    report("bare emulator, one on each core", *measure_peer(emulator, ENVIRON, options.seconds, usable_core_count()))
+    report("bare emulator, one on each core", measure_emulator(options.seconds))
     for profile, speed in ours.items():
         report(profile, speed)
     for (peer, variant), label in LABELS.items() if pythons else ():
