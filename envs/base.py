@@ -1,7 +1,7 @@
 """The batched environment that agents are trained on, built from single games."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -162,6 +162,28 @@ class Game:
         pass
 
 
+class EmulatedGame(Game):
+    """A game whose emulator would push Python out of the cache, so a batch emulates first and draws afterwards."""
+
+    def emulate(self, action: Any) -> tuple[float, bool, bool]:
+        """All of `step` but the frame."""
+        raise NotImplementedError
+
+    def frame(self) -> Array:
+        raise NotImplementedError
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool]:
+        outcome = self.emulate(action)
+        return self.frame(), *outcome
+
+
+def _stepped(games: Sequence[Any], actions: Sequence[Any]) -> Iterator[tuple[Array, float, bool, bool]]:
+    if not isinstance(games[0], EmulatedGame):
+        return (game.step(action) for game, action in zip(games, actions, strict=True))
+    outcomes = [game.emulate(action) for game, action in zip(games, actions, strict=True)]
+    return ((game.frame(), *outcome) for game, outcome in zip(games, outcomes, strict=True))
+
+
 def drop_oldest_frame(stack: Array, width: int) -> None:
     """Makes room for a new frame in the last `width` places of the last axis."""
     if width > 16:
@@ -218,8 +240,10 @@ class Env:
         episodes, finals = [], {}
         if self.frames > 1:
             drop_oldest_frame(stack, self._width)
-        for slot, (game, action) in enumerate(zip(self.games, self.action_space.native(actions), strict=True)):
-            frame, reward, over, cut_short = game.step(action)
+        for slot, (frame, reward, over, cut_short) in enumerate(
+            _stepped(self.games, self.action_space.native(actions))
+        ):
+            game = self.games[slot]
             stack[slot, ..., -self._width :] = frame
             rewards[slot] = reward
             self._scores[slot] += reward

@@ -15,7 +15,7 @@ import psutil
 import vizdoom
 from PIL import Image
 
-from rlaunch.envs.base import Array, Game
+from rlaunch.envs.base import Array, EmulatedGame, Game
 from rlaunch.envs.images import shrink
 from rlaunch.envs.observations import ImageReader, Observer
 from rlaunch.envs.settings import EnvSettings
@@ -98,7 +98,7 @@ def floor_plan() -> FloorPlan:
     return plan
 
 
-class DoomGame(Game):
+class DoomGame(EmulatedGame):
     actions = len(_ACTIONS)
 
     def __init__(self, variant: str, settings: EnvSettings, seed: int) -> None:
@@ -115,7 +115,7 @@ class DoomGame(Game):
         read, names = self._engine.get_game_variable, vizdoom.GameVariable
         return read(names.POSITION_X), read(names.POSITION_Y), read(names.ANGLE)
 
-    def _frame(self) -> Array:
+    def frame(self) -> Array:
         if state := self._engine.get_state():  # there is none once the episode is over
             self._screen = state.screen_buffer
             cell = self._plan.cell(*self.pose()[:2])
@@ -131,12 +131,12 @@ class DoomGame(Game):
             self._engine.send_game_command(f"warp {x} {y}")
             self._engine.make_action([0, 0, 0, (self.pose()[2] - degrees + 180) % 360 - 180], 1)
         self._cells.clear()
-        return self._frame()
+        return self.frame()
 
-    def step(self, action: int) -> tuple[Array, float, bool, bool]:
+    def emulate(self, action: int) -> tuple[float, bool, bool]:
         reward = self._engine.make_action(_ACTIONS[action], REPEAT)
         self._arrived = reward > 0.5
-        return self._frame(), reward, self._arrived, self._engine.is_episode_finished() and not self._arrived
+        return reward, self._arrived, self._engine.is_episode_finished() and not self._arrived
 
     def facts(self) -> dict[str, float]:
         rooms = self._plan.rooms

@@ -8,7 +8,7 @@ import numpy as np
 import stable_retro
 
 from rlaunch.envs import mario_rules as rules
-from rlaunch.envs.base import Array, Game
+from rlaunch.envs.base import Array, EmulatedGame
 from rlaunch.envs.observations import Observer
 from rlaunch.envs.settings import EnvSettings
 
@@ -103,7 +103,7 @@ def _start_of(level: str) -> tuple[bytes, Array, int, int]:
     return nes.core.get_state(), nes.core.get_screen(), nes.x, nes.clock
 
 
-class RetroMarioGame(Game):
+class RetroMarioGame(EmulatedGame):
     actions = len(rules.ACTIONS)
 
     def __init__(self, level: str, settings: EnvSettings) -> None:
@@ -114,6 +114,9 @@ class RetroMarioGame(Game):
     def reset(self) -> Array:
         self._state, self._screen, self.x, self._clock = self._start
         self._distance, self._arrived = 0, False
+        return self.frame()
+
+    def frame(self) -> Array:
         return self._reader.read(self._screen)
 
     def _frame_reward(self) -> int:
@@ -123,7 +126,7 @@ class RetroMarioGame(Game):
         reward = stride * (abs(stride) <= MAX_STRIDE) - max(ticks, 0) + DEATH_REWARD * nes.has_died
         return max(-MAX_REWARD, min(reward, MAX_REWARD))
 
-    def step(self, action: int) -> tuple[Array, float, bool, bool]:
+    def emulate(self, action: int) -> tuple[float, bool, bool]:
         nes, total = self._console, 0.0
         nes.core.set_state(self._state)
         for _ in range(rules.REPEAT):
@@ -136,7 +139,7 @@ class RetroMarioGame(Game):
         if self.x < rules.WRAPPED_X:
             self._distance = max(self._distance, self.x)
         self._state, self._screen = nes.core.get_state(), nes.core.get_screen()
-        return self._reader.read(self._screen), total, over, False
+        return total, over, False
 
     def facts(self) -> dict[str, float]:
         return {"distance": self._distance, "success": float(self._arrived)}
