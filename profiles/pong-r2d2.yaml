@@ -1,17 +1,14 @@
 version: 1
 description: R2D2 on Pong with central inference, tuned for a small machine.
 extend: pong-a3c
-workers: 4
-steps: 5_000_000
+workers: 2
+steps: 2_000_000
 return_window: 10
 patience_steps: 1_000_000
 env:
-  batch: 8
+  batch: 16
 agent:
   name: r2d2
-  dense: []
-  layer_norm: false
-  gamma: 0.99
   rollout: 16
   r2d2:
     burn_in: 4
