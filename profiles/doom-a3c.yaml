@@ -6,11 +6,15 @@ return_window: 50
 patience_steps: 1_000_000
 env:
   id: doom-dense
-  batch: 12
+  batch: 16
+  size: [30, 40]
   frames: 1
 agent:
-  dense: []
-  layer_norm: false
+  convolutions:
+    - {channels: 16, kernel: 5, stride: 5}
+    - {channels: 32, kernel: 2, stride: 2}
+  dense: [64]
+  memory: 64
   gamma: 0.99
   gae_lambda: 0.95
   value_weight: 1
@@ -19,14 +23,12 @@ agent:
   entropy_weight: 0.0004
   curiosity:
     convolutions:
-      - {channels: 16, kernel: 4, stride: 4}
-      - {channels: 16, kernel: 4, stride: 2}
-    hidden: 128
-    features: 32
+      - {channels: 16, kernel: 5, stride: 5}
+      - {channels: 16, kernel: 2, stride: 2}
+    hidden: 64
+    # With features of a fixed length, a new and brighter room is no surprise, and the agent stays in the first one.
+    features: null
     loss_weight: 0.1
-    # Enough to make familiar places predictable, or the agent stays wherever its features are jumpy.
-    # Much more, and the features collapse before the inverse model has learned anything.
-    forward_share: 0.03
     standardise_bonus: true
     bonus_weight: 0.001
 optimizer:

@@ -17,8 +17,6 @@ agent:
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
   dense: [128]
-  layer_norm: true
-  memory: 64
   rollout: 16
   gamma: 0.95
   gae_lambda: 0.8
@@ -26,10 +24,13 @@ agent:
   normalise_advantages: true
   entropy_weight: 0.005
   curiosity:
+    convolutions:
+      - {channels: 16, kernel: 4, stride: 4}
+      - {channels: 16, kernel: 4, stride: 2}
+    hidden: 128
     # Mario is a few pixels, so actions are hard to guess. Features that barely move still show what is new.
     features: 64
     detach_features: true
-    forward_share: 0.2
     encoder_rate: 0.02
     standardise_bonus: false  # so that dying costs the bonus to come
     bonus_weight: 0.03
