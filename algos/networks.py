@@ -18,7 +18,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Spaces
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-MAX_PATCHED_VALUES = 2**17
+MAX_PATCHED_VALUES = 200_000
 MAX_GRID_SIDE = 16
 SYMBOL_FEATURES = 16
 ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "elu": nn.ELU, "tanh": nn.Tanh}
@@ -36,7 +36,7 @@ class Convolution(nn.Conv2d):
 
     def __init__(self, inputs: int, layer: Layout) -> None:
         super().__init__(inputs, layer.channels, layer.kernel, layer.stride, layer.padding)
-        self._pool = layer.pool
+        self._pool, self._overlap = layer.pool, (layer.kernel / layer.stride) ** 2
 
     def forward(self, images: Tensor) -> Tensor:
         images = self._convolve(images)
@@ -45,7 +45,7 @@ class Convolution(nn.Conv2d):
         return functional.max_pool2d(images.permute(0, 3, 1, 2), self._pool).permute(0, 2, 3, 1)
 
     def _convolve(self, images: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or images.is_cuda or images.numel() > MAX_PATCHED_VALUES:
+        if torch.is_grad_enabled() or images.is_cuda or images.numel() * self._overlap > MAX_PATCHED_VALUES:
             # Both permutations are free, since the memory stays channels-last throughout.
             return super().forward(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         # For a few small images, oneDNN's set-up costs more than copying patches for one product.
