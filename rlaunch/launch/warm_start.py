@@ -20,8 +20,12 @@ from rlaunch.runs.rundir import RunDir
 
 _LAYERS = tuple(
     f"agent.{key}"
-    for key in ("convolutions", "grid_convolutions", "impala", "keypoints", "dense", "layer_norm", "memory")
-)
+    for key in (
+        "convolutions", "grid_convolutions", "impala", "keypoints", "global_pool", "dense", "layer_norm", "activation",
+        "memory", "r2d2.head", "ppo.separate_critic",
+    )
+)  # fmt: skip
+_PICTURE = ("size", "frames", "colour")
 # The last two change no shape, but what the weights mean.
 _FEUDAL_LAYERS = tuple(
     f"agent.feudal.{key}" for key in ("goal_size", "embedding", "manager_memory", "horizon", "distance_weight")
@@ -52,6 +56,7 @@ def with_layers_of(
         return profile
     same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
     values = {key: attrgetter(key)(theirs) for key in _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity}
+    values |= {f"env.{key}": getattr(theirs.training_env, key) for key in _PICTURE}
     if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
         values["env.observations"] = "legacy"
     if theirs.training_env.mario.emulator == "nes-py":  # its pictures differ
@@ -60,7 +65,7 @@ def with_layers_of(
         Override(key, document.from_value(msgspec.to_builtins(value), "--from"), "--from")
         for key, value in values.items()
     ]
-    asked = [change for change in changes if fold(change.key).startswith(("agent", "env.observations", "env.mario"))]
+    asked = [change for change in changes if fold(change.key.split(".")[0]) in ("agent", "env")]
     fitted = amend(profile, [*layers, *asked])
     if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
         tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")

@@ -212,6 +212,15 @@ def test_from_takes_the_layers_that_the_weights_need(cli):
     assert "another network" in cli.refused("up", *short, "--from", "old", "--set", "agent.memory=9", code=1)
 
 
+def test_from_takes_the_picture_that_the_weights_need(cli):
+    short = ["pong-a3c", *LEAN, "-w", 1, "--steps", 256, "--mode", "child", "--set", "agent.normalise=false"]
+    older = ["env.size=[32, 48]", "env.frames=3", "agent.activation=relu"]
+    cli.run("up", *short, *(f"--set={setting}" for setting in older), "--name", "old")
+    heir = cli.run("up", *short, "--from", "old", "--set", "optimizer.learning_rate=0", "--name", "heir")
+    assert "Taking agent.activation, env.size, env.frames from old" in heir.stderr
+    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
+
+
 def test_from_takes_the_manager_that_feudals_weights_need(cli):
     short = [*LEAN, "-w", 1, "--steps", 256, "--mode", "child"]
     cli.run("up", "walk-feudal", *short, "--name", "old")
