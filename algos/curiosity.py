@@ -51,7 +51,7 @@ class Curiosity(nn.Module):
         convolutions = settings.convolutions or agent.convolutions or AgentSettings().convolutions
         is_picture = spaces.is_image and not spaces.parts
         dense = () if is_picture else (settings.hidden,)
-        layers = replace(agent, convolutions=convolutions, impala=(), keypoints=False, dense=dense)
+        layers = replace(agent, convolutions=convolutions, impala=(), keypoints=False, global_pool=False, dense=dense)
         self.encoder = Encoder(spaces, layers)
         size, self.bottleneck = self.encoder.size, nn.Sequential()
         if settings.variant == "action" and settings.features:

@@ -98,8 +98,19 @@ class Keypoints(nn.Module):
         return moments / (1 + moments[:, 2:])
 
 
+class GlobalPool(nn.Module):
+    """Each channel's largest value: `[N, height, width, channels]` to `[N, 1, 1, channels]`."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self._sides = (height, width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.max_pool2d(images.permute(0, 3, 1, 2), self._sides).permute(0, 2, 3, 1)
+
+
 class ImageLayers(nn.Sequential):
-    """Convolutions and then any IMPALA stages or keypoints, for `[N, *shape]`."""
+    """Convolutions and then any IMPALA stages, keypoints or global pooling, for `[N, *shape]`."""
 
     def __init__(
         self,
@@ -109,6 +120,7 @@ class ImageLayers(nn.Sequential):
         activation: type[nn.Module],
         too_small: str = "agent.convolutions shrink the image to nothing. Raise env.size.",
         keypoints: bool = False,
+        global_pool: bool = False,
     ) -> None:
         super().__init__()
         self.shapes = [shape]  # before and after each of `layouts`
@@ -130,12 +142,15 @@ class ImageLayers(nn.Sequential):
             self.append(activation())
         if keypoints:
             self.append(Keypoints(height, width))
+        elif global_pool:
+            self.append(GlobalPool(height, width))
+            height = width = 1
         self.size = channels * (3 if keypoints else height * width)
 
     @classmethod
     def of(cls, shape: tuple[int, ...], settings: AgentSettings) -> "ImageLayers":
-        activation = ACTIVATIONS[settings.activation]
-        return cls(shape, settings.convolutions, settings.impala, activation, keypoints=settings.keypoints)
+        activation, keypoints, pool = ACTIVATIONS[settings.activation], settings.keypoints, settings.global_pool
+        return cls(shape, settings.convolutions, settings.impala, activation, keypoints=keypoints, global_pool=pool)
 
 
 class SymbolEmbedding(nn.Module):

@@ -131,6 +131,7 @@ class AgentSettings(Section, frozen=True):
     keypoints: bool = False
     layer_norm: bool = False
     initial_weights: Literal["orthogonal", "glorot"] = "orthogonal"
+    global_pool: bool = False
 
     @property
     def loop(self) -> Loop:

@@ -52,7 +52,7 @@ def bare_speed(step: Callable[[], object], seconds: float) -> float:
 
 
 def cost(seconds: float) -> None:
-    for profile, make_step in (("doom-icm", bare_doom), ("mario-icm", bare_mario)):
+    for profile, make_step in (("doom-icm-very-sparse", bare_doom), ("mario-icm", bare_mario)):
         bare, speeds = bare_speed(make_step(), seconds / 3), []
         for variant in ("none", "action"):
             speeds.append(measure_speed(up(profile, "--set", f"{VARIANT}={variant}"), seconds).per_cpu_second)

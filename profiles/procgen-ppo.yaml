@@ -13,9 +13,9 @@ agent:
     - {channels: 16, kernel: 2, stride: 2, pool: 2}
     - {channels: 32, kernel: 3, padding: 1, pool: 2}
     - {channels: 32, kernel: 3, padding: 1}
-    # Pooled over the whole picture, what is learned in one place holds in every other.
-    - {channels: 64, kernel: 3, padding: 1, pool: 8}
+    - {channels: 64, kernel: 3, padding: 1}
   impala: []
+  global_pool: true  # so that what is learned in one place holds in every other
   layer_norm: true
   initial_weights: orthogonal
   normalise: true

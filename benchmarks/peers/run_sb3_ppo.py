@@ -59,7 +59,8 @@ class Network(BaseFeaturesExtractor):
             for _ in range(2):
                 layers.append(Residual(*(m for _ in range(2) for m in (nn.ReLU(), nn.Conv2d(width, width, 3, 1, 1)))))
             channels = width
-        self.layers = nn.Sequential(*layers, *[nn.ReLU()] * bool(agent.impala), nn.Flatten())
+        layers += [nn.ReLU()] * bool(agent.impala) + [nn.AdaptiveMaxPool2d(1)] * agent.global_pool
+        self.layers = nn.Sequential(*layers, nn.Flatten())
         self.layers.append(nn.Linear(self.layers(torch.zeros(1, *space.shape)).numel(), agent.dense[0]))
         self.layers.extend([*[nn.LayerNorm(agent.dense[0])] * agent.layer_norm, nn.ReLU()])
 

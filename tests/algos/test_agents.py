@@ -178,6 +178,17 @@ def test_a_keypoint_is_the_centre_and_the_amount_of_a_channels_activity():
     assert_close(Keypoints(3, 5)(images)[0], torch.tensor([[3 / 6, 0], [5 / 6, 0], [5 / 6, 0]]))
 
 
+@pytest.mark.parametrize("shape", [(9, 9, 2), (12, 20, 2)])
+def test_global_pooling_gives_the_same_features_wherever_a_sprite_is(shape):
+    torch.manual_seed(0)
+    settings = AgentSettings(convolutions=(Convolution(5, 3),), dense=(), global_pool=True)
+    encoder, pictures = Encoder(Spaces(shape, 3), settings), torch.zeros(1, 3, *shape)
+    pictures[0, 0, 2, 3] = pictures[0, 1, 6, 5] = 255
+    here, there, nowhere = encoder(pictures)[0]
+    assert_close(here, there)
+    assert encoder.size == len(here) == 5 and (here > nowhere).any()
+
+
 def test_the_manager_sees_only_the_games_reward():
     agent, rollout = build("feudal")
     before = agent.loss_terms(rollout)
