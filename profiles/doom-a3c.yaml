@@ -26,7 +26,7 @@ agent:
       - {channels: 16, kernel: 5, stride: 5}
       - {channels: 16, kernel: 2, stride: 2}
     hidden: 64
-    # With features of a fixed length, a new and brighter room is no surprise, and the agent stays in the first one.
+    # With features of a fixed length, the agent stays near the very sparse start.
     features: null
     loss_weight: 0.1
     standardise_bonus: true

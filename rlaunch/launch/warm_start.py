@@ -25,7 +25,7 @@ _LAYERS = tuple(
         "memory", "r2d2.head", "ppo.separate_critic",
     )
 )  # fmt: skip
-_PICTURE = ("size", "frames", "colour")
+_PICTURE = ("env.size", "env.frames", "env.colour")
 # The last two change no shape, but what the weights mean.
 _FEUDAL_LAYERS = tuple(
     f"agent.feudal.{key}" for key in ("goal_size", "embedding", "manager_memory", "horizon", "distance_weight")
@@ -55,8 +55,8 @@ def with_layers_of(
     if not (profile.built_in and theirs.built_in and theirs.agent.name == profile.agent.name):
         return profile
     same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
-    values = {key: attrgetter(key)(theirs) for key in _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity}
-    values |= {f"env.{key}": getattr(theirs.training_env, key) for key in _PICTURE}
+    keys = _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity + _PICTURE
+    values = {key: attrgetter(key)(theirs) for key in keys}
     if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
         values["env.observations"] = "legacy"
     if theirs.training_env.mario.emulator == "nes-py":  # its pictures differ
