@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -102,13 +103,17 @@ class PlaneReader(Reader):
     def length(self, axis: str) -> int:
         return self.shape[self.axes.index(axis)] if axis in self.axes else 1
 
-    @property
+    @cached_property
     def order(self) -> list[int]:
         return [self.axes.index(axis) for axis in "hwnc" if axis in self.axes]
 
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [self.length(axis) for axis in "hwnc"]
+
     def arranged(self, value: Any) -> Array:
         """As `[height, width, frames, channels]`."""
-        return np.asarray(value).transpose(self.order).reshape([self.length(axis) for axis in "hwnc"])
+        return np.asarray(value).transpose(self.order).reshape(self._lengths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +167,8 @@ class ImageReader(PlaneReader):
             pictures = pictures[..., 1:2] if pictures.shape[3] == 3 else pictures
         if pictures.shape[:2] == self.size and (self.grey is None or pictures.shape[3] == 1):
             return pictures.reshape(*self.size, -1).copy()
+        if pictures.shape[2:] == (1, 1):  # the usual case, which needs none of the stacking below
+            return shrink(Image.fromarray(np.ascontiguousarray(pictures[..., 0, 0])), self.size)
         if pictures.shape[3] == 3:
             layers, colour = pictures.swapaxes(0, 2).swapaxes(1, 2), self.grey is None
         else:

@@ -101,6 +101,15 @@ def test_marios_games_share_one_core_without_disturbing_each_other():
     assert (both.observations[0] != both.observations[1]).any()
 
 
+def test_a_game_stepped_alone_gives_the_frames_and_rewards_that_it_gives_in_a_batch():
+    batch, alone = mario("1-1", "stable-retro"), mario("1-1", "stable-retro").games[0]
+    for action in [10, 11, 13] * 4:
+        step, (frame, reward, over, cut) = batch.step([action]), alone.step(action)
+        assert (step.observations[0, ..., -1:] == frame).all()
+        assert (step.rewards[0], over, cut) == (reward, False, False)
+    assert reward > 0 and (frame != alone.reset()).any()
+
+
 def test_a_stored_mario_run_keeps_its_emulator():
     assert as_trained({"env": {"id": "SuperMarioBros-1-2-v0"}})["env"]["mario"] == {"emulator": "nes-py"}
     newer = {"env": {"id": "mario-1-1", "mario": {"emulator": "stable-retro"}}}
