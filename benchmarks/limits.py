@@ -16,7 +16,7 @@ WORKERS = (16, 64, 256)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=12)
-    parser.add_argument("--profiles", nargs="+", default=["pong-feudal", "pong-vtrace", "procgen-ppo"])
+    parser.add_argument("--profiles", nargs="+", default=["pong-feudal", "pong-vtrace", "fruitbot-augment"])
     options = parser.parse_args()
     with private_home():
         for name in options.profiles:
