@@ -1,6 +1,9 @@
 """A synchronous worker. All play a batch and learn from it in step; the first also leads the run."""
 
+import math
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 import torch
@@ -80,14 +83,20 @@ class SynchronousWorker:
         epochs = run_epochs(
             self._updater, batch, rollout.rewards.shape, group, self._step, lambda: self._tick("learning")
         )
+        losses = defaultdict[str, list[float]](list)
         with mixed_precision(agent, self._uses_bfloat16):
-            for norm, scalars in epochs:
+            for norm, terms in epochs:
                 collector.heart.beat("learning")
+                for name, value in terms.items():
+                    if math.isfinite(value):
+                        losses[name].append(value)
                 if self.leader:
-                    self.leader.logger.count(0, [], scalars | self.leader.note_update(norm, "the group"))
+                    self.leader.logger.count(0, [], self.leader.note_update(norm, "the group"))
         statistics.add_observations(measurement)  # only now, so that the epochs saw what the policy saw when it acted
         group.copy_first([self._updater.weights.trainable])  # different CPUs round differently, and would drift apart
-        scalars = {name: value.item() for name, value in bonus.items()}
+        # Every worker reports its losses: advantages are standardised over all, so one worker's share is biased.
+        scalars = {name: fmean(values) for name, values in losses.items()}
+        scalars |= {name: value.item() for name, value in bonus.items()}
         must_change = self._report(Report(scalars=scalars, wants_new_group=group.is_outdated()))
         if self.leader:
             self.leader.report_and_save()

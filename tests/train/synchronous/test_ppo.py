@@ -265,6 +265,14 @@ def test_the_group_forms_again_after_kills_freezes_and_scaling_and_learns(cli):
     cli.until(lambda status: groups()[-1] == "1" and status["mean_return"] > 150)
 
 
+def test_the_logged_losses_are_those_of_all_workers(cli):
+    # A policy that cannot move loses its mean advantage, which is 0 over the whole batch but not in one worker's half.
+    cli.up("cartpole-ppo", *LEAN, "-w", 2, "--steps", 4000, "--seed", 0, "--set", "optimizer.learning_rate=1e-12")
+    cli.until(lambda status: status["state"] == "finished")
+    scalars = cli.dir().progress.read().scalars
+    assert abs(scalars["policy_loss"]) < 1e-4 and scalars["entropy"] == pytest.approx(np.log(2), abs=0.01)
+
+
 def test_a_procgen_run_follows_held_out_levels_and_eval_tests_intervals(cli):
     small = [
         "env.batch=4",
