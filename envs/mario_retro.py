@@ -35,30 +35,25 @@ class Console:
         self.core = stable_retro.RetroEmulator(str(Path(package.origin).parent / "_roms" / "super-mario-bros.nes"))
         self._data = stable_retro.data.GameData()
         self.core.configure_data(self._data)
+        self._memory, self._buttons = self._data.memory, 0
         self.advance(0)
         self.switched_on: bytes = self.core.get_state()
 
     def advance(self, buttons: int) -> None:
         """One frame."""
-        self.core.set_button_mask(_MASKS[buttons], 0)
+        if buttons != self._buttons:
+            self._buttons = buttons
+            self.core.set_button_mask(_MASKS[buttons], 0)
         self.core.step()
-        blocks = self._data.memory.blocks
-        self.ram: bytes = blocks[0] + blocks[1024]
+        blocks = self._memory.blocks
+        ram: bytes = blocks[0] + blocks[1024]
+        self.ram = ram
+        self.x: int = 256 * ram[PAGE] + ram[X]
+        self.clock: int = 100 * ram[CLOCK] + 10 * ram[CLOCK + 1] + ram[CLOCK + 2]
+        self.has_died: bool = ram[PLAYER_STATE] in (DEAD, DYING) or ram[SCREEN_BELOW] > 1
 
     def write(self, address: int, value: int) -> None:
-        self._data.memory.assign(address, "|u1", value)
-
-    @property
-    def x(self) -> int:
-        return 256 * self.ram[PAGE] + self.ram[X]
-
-    @property
-    def clock(self) -> int:
-        return 100 * self.ram[CLOCK] + 10 * self.ram[CLOCK + 1] + self.ram[CLOCK + 2]
-
-    @property
-    def has_died(self) -> bool:
-        return self.ram[PLAYER_STATE] in (DEAD, DYING) or self.ram[SCREEN_BELOW] > 1
+        self._memory.assign(address, "|u1", value)
 
     @property
     def has_arrived(self) -> bool:
