@@ -28,7 +28,9 @@ SHOWN = {
     "pong-r2d2-paper": NOT_SHOWN,
     "pong-vtrace": "It reached +18 within 0.9M steps, on two seeds of two.",
     "procgen-ppo": "It scored 9.7 on starpilot at 1M steps and 13.4 on fruitbot at 1.5M, held out (one run each).",
-    "procgen-ppo-paper": "It runs, but has not been trained with all of the reference's settings.",
+    "procgen-ppo-paper": (
+        "It scored 6.35 on starpilot at 1M of its 25M steps, where published runs have 7.1 to 7.6 (one run)."
+    ),
     "rooms-feudal": "It solved the rooms on five seeds of five.",
     "walk-feudal": "It reached its target of 0.8 in 76,000 steps (one run).",
 }
