@@ -13,7 +13,7 @@ SHOWN = {
     "doom-icm-sparse": "It reached 90% success in 1.5M steps (one run).",
     "doom-icm-very-sparse": "It reached 80% success within 1.7M steps, on three seeds of three.",
     "fruitbot-augment": "It scored 0.3 on held-out levels at 1M steps, less than with no augmentation (one run).",
-    "mario-icm": "It crossed 33% and 36% of the level after 500,000 steps (two seeds).",
+    "mario-icm": "It crossed 33% to 36% of the level after 500,000 steps (three seeds).",
     "mario-icm-paper": NOT_SHOWN,
     "maze-icm": "It reached 80% success on five seeds of five.",
     "minigrid-feudal": "It solved its level on four seeds of five.",
