@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 from common import cpu_seconds, private_home, processes_of, rlaunch
 
+from rlaunch.curves.events import event_record
 from rlaunch.runs import home
-from rlaunch.runs.script_metrics.events import event_record
 
 TAGS = ["charts/episodic_return", *(f"losses/loss_{number}" for number in range(9))]
 FIRST_STEP = 2**21  # from here to 2**28, a step takes four bytes

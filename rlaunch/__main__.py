@@ -11,7 +11,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # nor is there any use in looking for some at the end
     with ExitStack() as stack:
         if sys.argv[1:2] == ["run"]:
-            from rlaunch.launch.supervision.spare_keeper import spare_keeper
+            from rlaunch.keeper.spare_keeper import spare_keeper
 
             stack.enter_context(spare_keeper())
         from rlaunch.cli import app

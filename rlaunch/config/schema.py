@@ -7,8 +7,8 @@ from msgspec import Meta
 from rlaunch.algos.settings import AgentSettings, OptimizerSettings
 from rlaunch.common.fields import Fraction, Positive, Section, Size
 from rlaunch.config.notify import NotifySettings
+from rlaunch.curves.settings import ScriptMetricsSettings
 from rlaunch.envs.settings import EnvSettings, Level
-from rlaunch.runs.script_metrics.settings import ScriptMetricsSettings
 
 PROFILE_VERSION = 1
 MAX_PROCESSES = 1024

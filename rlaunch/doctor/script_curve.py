@@ -7,12 +7,12 @@ from statistics import fmean
 
 from rlaunch.common.errors import suggest
 from rlaunch.config.schema import Profile
+from rlaunch.curves.arrangement import arrange, reach
+from rlaunch.curves.store import Index, Store
 from rlaunch.doctor.check import Check, ok, warn
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.arrangement import arrange, reach
-from rlaunch.runs.script_metrics.store import Index, Store
 
 MIN_POINTS = 4
 MAX_LISTED = 12

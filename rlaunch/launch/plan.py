@@ -14,6 +14,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
 from rlaunch.config.environ import environ_warnings
 from rlaunch.config.schema import Profile
+from rlaunch.curves.claims import CLAIMS_VARIABLE, with_hook
 from rlaunch.launch.agent_programs import AgentPrograms
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.programs import Program, Site, Workload
@@ -26,7 +27,6 @@ from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Manifest, Process, Readiness
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.claims import CLAIMS_VARIABLE, with_hook
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

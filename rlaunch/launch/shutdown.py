@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from rlaunch.common.errors import RunError
+from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
-from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live, read_status

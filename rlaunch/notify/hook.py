@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.keeper import process_tree
 from rlaunch.launch.notifier import open_log, unmarked_environ
-from rlaunch.launch.supervision import process_tree
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 

@@ -12,9 +12,9 @@ from rlaunch.common.children import dies_with_us
 from rlaunch.common.errors import RunError
 from rlaunch.common.printable import printable
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.liveness import Stillness, touch
 from rlaunch.launch.notifier import WatchDir, as_json, notify_log
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.liveness import Stillness, touch
 from rlaunch.machine.python import module_argv
 from rlaunch.notify.hook import say, start_hook
 from rlaunch.runs import home

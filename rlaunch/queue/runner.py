@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.signals import catch_signals
-from rlaunch.launch.supervision import process_tree
+from rlaunch.keeper import process_tree
 from rlaunch.queue import census, sweep_control
 from rlaunch.queue.order import Turn, turns
 from rlaunch.queue.room import Room

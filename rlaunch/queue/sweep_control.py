@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.config.writing import editable_yaml
+from rlaunch.keeper import process_tree
 from rlaunch.launch import plan, start
 from rlaunch.launch.agent_class import with_parent
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import stop_run
 from rlaunch.launch.snapshot.keeping import freeze, snapshot_of
 from rlaunch.launch.snapshot.record import read_frozen
-from rlaunch.launch.supervision import process_tree
 from rlaunch.machine.python import choose_python
 from rlaunch.notify.hook import start_hook
 from rlaunch.queue import sweep as sweeps

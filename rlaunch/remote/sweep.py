@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.config.schema import Profile
+from rlaunch.keeper import process_tree
 from rlaunch.launch import plan
-from rlaunch.launch.supervision import process_tree
 from rlaunch.queue import sweep_control
 from rlaunch.queue.sweep import Attempt, Sweep, SweepDir
 from rlaunch.queue.sweep_jobs import JobState, require_optuna, unfinished

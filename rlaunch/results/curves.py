@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from rlaunch.common.errors import RunError
 from rlaunch.config.schema import Profile
+from rlaunch.curves.arrangement import NO_LIMIT, arrange, reach
+from rlaunch.curves.store import Index, Store
+from rlaunch.curves.tags import default_window
 from rlaunch.runs import metrics
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.arrangement import NO_LIMIT, arrange, reach
-from rlaunch.runs.script_metrics.store import Index, Store
-from rlaunch.runs.script_metrics.tags import default_window
 
 RETURN = "return"
 Floats = NDArray[np.float64]

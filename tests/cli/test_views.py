@@ -7,8 +7,8 @@ from harness import RLAUNCH, SLEEP, python
 from rich.console import Console
 
 from rlaunch.cli.views import curves
-from rlaunch.runs.script_metrics.sampling import sample_tag
-from rlaunch.runs.script_metrics.store import Store
+from rlaunch.curves.sampling import sample_tag
+from rlaunch.curves.store import Store
 
 pytestmark = pytest.mark.xdist_group("judging")
 

@@ -11,9 +11,9 @@ from rlaunch.common import keyboard
 from rlaunch.common.errors import RunError
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
+from rlaunch.keeper.backend import BackendError
 from rlaunch.launch.executors.tmux_layout import Arranger
 from rlaunch.launch.executors.tmux_server import TmuxServer
-from rlaunch.launch.supervision.backend import BackendError
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 

@@ -11,12 +11,12 @@ from rlaunch.cli.output import STATE_STYLES, duration, number
 from rlaunch.cli.views import charts, frame, usage
 from rlaunch.cli.views import status as status_view
 from rlaunch.cli.views.frame import DIVIDER_COLUMNS, Section
+from rlaunch.curves.sampling import sample_tag
+from rlaunch.curves.store import Store
 from rlaunch.machine.gpus import gpu_usage
 from rlaunch.runs import logs, metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.sampling import sample_tag
-from rlaunch.runs.script_metrics.store import Store
 from rlaunch.runs.status import ProcessStatus, RunStatus
 
 ACCENT = "cyan"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rlaunch.launch.supervision.backend import Backend
+from rlaunch.keeper.backend import Backend
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir

@@ -1,6 +1,6 @@
 """The `nohup` and `child` modes: supervisors with no terminal, each in a session of its own."""
 
-from rlaunch.launch.supervision.starter import SupervisorStarter
+from rlaunch.keeper.starter import SupervisorStarter
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.rundir import RunDir
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, UserError
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.backend import Backend
+from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop, shut_down
+from rlaunch.keeper.keeper_start import KeeperCommand, start_keeper
 from rlaunch.launch.executors.base import Executor
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.backend import Backend
-from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop, shut_down
-from rlaunch.launch.supervision.keeper_start import KeeperCommand, start_keeper
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.own_module import own_module_argv
+from rlaunch.keeper.backend import BackendError
+from rlaunch.keeper.clearing import close_tmux
+from rlaunch.keeper.starter import SupervisorStarter
+from rlaunch.keeper.terminal import Pane
 from rlaunch.launch.executors.tmux_server import OVERVIEW, SESSION, Command, TmuxServer, by_name, marked, system_tool
-from rlaunch.launch.supervision.backend import BackendError
-from rlaunch.launch.supervision.clearing import close_tmux
-from rlaunch.launch.supervision.starter import SupervisorStarter
-from rlaunch.launch.supervision.terminal import Pane
 from rlaunch.runs.home import tidy_name
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest, TmuxRecord

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from rlaunch.config.schema import Profile
+from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch import plan
 from rlaunch.launch.executors.base import Executor
 from rlaunch.launch.executors.slurm import submit
-from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import END_STATES, Manifest
 from rlaunch.runs.rundir import RunDir

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
+from rlaunch.keeper.keeper import Keeper
 from rlaunch.launch import notifier, start
 from rlaunch.launch.executors.slurm import allocation
 from rlaunch.launch.executors.slurm.submit import step_argv, step_environ
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
-from rlaunch.launch.supervision.keeper import Keeper
 from rlaunch.runs import jobs
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import LogReader, last_error

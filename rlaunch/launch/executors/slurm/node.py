@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
+from rlaunch.keeper.pool import SupervisorPool
+from rlaunch.keeper.supervisor import Placement, fork_supervisor
 from rlaunch.launch.executors.slurm.allocation import node_of
 from rlaunch.launch.executors.slurm.submit import outside_job
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.clearing import MARGIN_SECONDS, longest_stop
-from rlaunch.launch.supervision.pool import SupervisorPool
-from rlaunch.launch.supervision.supervisor import Placement, fork_supervisor
 from rlaunch.machine.gpus import MASK, masked_gpus
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Process

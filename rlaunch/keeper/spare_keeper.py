@@ -10,7 +10,7 @@ from pathlib import Path
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.runs.marks import KEEPER_MARK
 
-KEEPER_ARGV = own_module_argv("rlaunch.launch.supervision.keeper")
+KEEPER_ARGV = own_module_argv("rlaunch.keeper.keeper")
 MAX_DESCRIPTORS = 200  # Linux passes at most 253 in one message
 _waiting: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
 

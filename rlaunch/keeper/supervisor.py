@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from rlaunch.launch.supervision import process_tree
-from rlaunch.launch.supervision.anchor import Anchor
-from rlaunch.launch.supervision.forking import BecameProgram, Fork, fork_program
-from rlaunch.launch.supervision.keeper_start import KeeperCommand, KeeperGuard
-from rlaunch.launch.supervision.liveness import modified, touch
-from rlaunch.launch.supervision.readiness import ReadinessProbe
-from rlaunch.launch.supervision.stopping import OrderlyStop
-from rlaunch.launch.supervision.terminal import Pane, Terminal
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.anchor import Anchor
+from rlaunch.keeper.forking import BecameProgram, Fork, fork_program
+from rlaunch.keeper.keeper_start import KeeperCommand, KeeperGuard
+from rlaunch.keeper.liveness import modified, touch
+from rlaunch.keeper.readiness import ReadinessProbe
+from rlaunch.keeper.stopping import OrderlyStop
+from rlaunch.keeper.terminal import Pane, Terminal
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity

@@ -8,9 +8,9 @@ import sys
 import pytest
 from in_process import new_run
 
+from rlaunch.curves.claims import read_claims, with_hook
 from rlaunch.launch.snapshot.frozen import frozen_environ
 from rlaunch.launch.snapshot.record import take
-from rlaunch.runs.script_metrics.claims import read_claims, with_hook
 
 CHILD = """
 import builtins, json, os, sys, helper

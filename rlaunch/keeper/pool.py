@@ -3,9 +3,9 @@
 import signal
 from collections import defaultdict
 
-from rlaunch.launch.supervision.backend import Backend
-from rlaunch.launch.supervision.clearing import shut_down
-from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modified
+from rlaunch.keeper.backend import Backend
+from rlaunch.keeper.clearing import shut_down
+from rlaunch.keeper.liveness import FROZEN_SECONDS, Stillness, modified
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import LogReader, last_error
 from rlaunch.runs.records import END_STATES, ProcessRecord

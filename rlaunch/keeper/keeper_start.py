@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from rlaunch.launch.supervision import spare_keeper
-from rlaunch.launch.supervision.liveness import FROZEN_SECONDS, Stillness, modified
+from rlaunch.keeper import spare_keeper
+from rlaunch.keeper.liveness import FROZEN_SECONDS, Stillness, modified
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir

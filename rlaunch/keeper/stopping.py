@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from rlaunch.launch.supervision import process_tree
+from rlaunch.keeper import process_tree
 from rlaunch.runs.identity import Identity
 
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish"}

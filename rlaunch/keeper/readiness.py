@@ -5,9 +5,9 @@ import time
 
 import psutil
 
-from rlaunch.launch.supervision.liveness import Stillness, modified
-from rlaunch.launch.supervision.process_tree import child_pids
-from rlaunch.launch.supervision.terminal import Terminal
+from rlaunch.keeper.liveness import Stillness, modified
+from rlaunch.keeper.process_tree import child_pids
+from rlaunch.keeper.terminal import Terminal
 from rlaunch.machine.ports import has_listener
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from rlaunch.curves.claims import read_claims
+from rlaunch.curves.events import HEAD_BYTES
+from rlaunch.curves.unclaimed import ProcessWatch, is_event_file, walk
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.claims import read_claims
-from rlaunch.runs.script_metrics.events import HEAD_BYTES
-from rlaunch.runs.script_metrics.unclaimed import ProcessWatch, is_event_file, walk
 
 COPY_BYTES = 1024 * 1024
 MAX_OPEN_SOURCES = 128

@@ -33,7 +33,7 @@ import json, sys
 sys.modules.update(torch=None, gymnasium=None, tensorboard=None, matplotlib=None)
 from rlaunch.api import open_run
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.follower import ScriptFollower
+from rlaunch.curves.follower import ScriptFollower
 run = open_run("r1")
 (run.path / "scalars" / "index.json").unlink()
 ScriptFollower(RunDir(run.path)).finish()

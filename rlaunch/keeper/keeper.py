@@ -10,13 +10,14 @@ from typing import Protocol
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.curves.follower import ScriptFollower
+from rlaunch.keeper import process_tree, spare_keeper
+from rlaunch.keeper.anchor import Anchor
+from rlaunch.keeper.backend import BackendError
+from rlaunch.keeper.liveness import Stillness
+from rlaunch.keeper.pool import SupervisorPool
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
-from rlaunch.launch.supervision import process_tree, spare_keeper
-from rlaunch.launch.supervision.anchor import Anchor
-from rlaunch.launch.supervision.backend import BackendError
-from rlaunch.launch.supervision.liveness import Stillness
-from rlaunch.launch.supervision.pool import SupervisorPool
 from rlaunch.machine import ports
 from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.identity import Identity
@@ -24,7 +25,6 @@ from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.records import KeeperRecord, ProcessRecord
 from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.follower import ScriptFollower
 
 GLITCH_SECONDS = 5.0
 WATCH_SECONDS = 3.0

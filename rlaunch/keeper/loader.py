@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from rlaunch.launch.supervision import forking
-from rlaunch.launch.supervision.keeper_start import KeeperCommand, start_keeper
-from rlaunch.launch.supervision.supervisor import fork_supervisor
-from rlaunch.launch.supervision.terminal import Pane
+from rlaunch.keeper import forking
+from rlaunch.keeper.keeper_start import KeeperCommand, start_keeper
+from rlaunch.keeper.supervisor import fork_supervisor
+from rlaunch.keeper.terminal import Pane
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir

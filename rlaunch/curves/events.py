@@ -36,7 +36,7 @@ def read_piece(file: IO[bytes], offset: int, size: int) -> Piece:
     """The whole events that follow `offset`, in a file of `size` bytes. It ends where it began if there are none."""
     from google.protobuf.message import DecodeError
 
-    from rlaunch.runs.script_metrics.event_message import Event
+    from rlaunch.curves.event_message import Event
 
     file.seek(offset)
     data = file.read(PIECE_BYTES)
@@ -87,7 +87,7 @@ def _checksum(data: bytes) -> bytes:
 
 def event_record(**fields: Any) -> bytes:
     """An event with these fields, as it stands in a file."""
-    from rlaunch.runs.script_metrics.event_message import Event
+    from rlaunch.curves.event_message import Event
 
     data = Event(**fields).SerializeToString()
     length = _LENGTH.pack(len(data))

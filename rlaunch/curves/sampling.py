@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
 
+from rlaunch.curves.arrangement import Part, arrange, reach
+from rlaunch.curves.store import POINT, Index, Point, Store
 from rlaunch.runs.records import Progress
-from rlaunch.runs.script_metrics.arrangement import Part, arrange, reach
-from rlaunch.runs.script_metrics.store import POINT, Index, Point, Store
 
 MAX_WHOLE_POINTS = 2000
 SAMPLES = 500

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rlaunch.curves.events import event_record
+from rlaunch.curves.store import Index, LogPlace
 from rlaunch.runs.logs import older_part, plain
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.events import event_record
-from rlaunch.runs.script_metrics.store import Index, LogPlace
 
 PIECE_BYTES = 32 * 1024
 HEAD_BYTES = 256

@@ -8,16 +8,16 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
+from rlaunch.curves import sampling, tags
+from rlaunch.curves.arrangement import Arrangement, arrange, reach
+from rlaunch.curves.discovery import EventFiles
+from rlaunch.curves.ingest import Ingest
+from rlaunch.curves.printed import PrintedReturns
+from rlaunch.curves.settings import ScriptMetricsSettings
+from rlaunch.curves.store import Index, Store
 from rlaunch.runs import metrics
 from rlaunch.runs.records import ProcessRecord, Progress
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics import sampling, tags
-from rlaunch.runs.script_metrics.arrangement import Arrangement, arrange, reach
-from rlaunch.runs.script_metrics.discovery import EventFiles
-from rlaunch.runs.script_metrics.ingest import Ingest
-from rlaunch.runs.script_metrics.printed import PrintedReturns
-from rlaunch.runs.script_metrics.settings import ScriptMetricsSettings
-from rlaunch.runs.script_metrics.store import Index, Store
 
 SLICE_SECONDS = 0.05
 PASS_SECONDS = 1.0

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from rlaunch.curves.events import HEAD_BYTES, Logged, read_piece
+from rlaunch.curves.store import Index, Point, Series, Source, Store
+from rlaunch.curves.tags import USUAL_RETURN_TAGS
 from rlaunch.runs import metrics
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.script_metrics.events import HEAD_BYTES, Logged, read_piece
-from rlaunch.runs.script_metrics.store import Index, Point, Series, Source, Store
-from rlaunch.runs.script_metrics.tags import USUAL_RETURN_TAGS
 
 MAX_SERIES = 10_000
 # Within one file, a series of this many points starts again when a step falls into the first tenth of its span.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rlaunch.runs.script_metrics.store import Series
+from rlaunch.curves.store import Series
 
 NO_LIMIT = 2**63 - 1
 # Two attempts of the same length seldom end an episode at the same step.

@@ -11,11 +11,11 @@ from tensorboard.summary import Writer
 
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
+from rlaunch.curves.follower import ScriptFollower
 from rlaunch.doctor.script_curve import script_curve_checks
 from rlaunch.results.comparison import compare
 from rlaunch.results.reading import Run
 from rlaunch.runs import metrics
-from rlaunch.runs.script_metrics.follower import ScriptFollower
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from rlaunch.launch.supervision import process_tree
+from rlaunch.keeper import process_tree
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import TmuxRecord
 from rlaunch.runs.rundir import RunDir

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import msgspec
 
-from rlaunch.launch.supervision.forking import ROOM, ROOM_VARIABLE
-from rlaunch.launch.supervision.keeper_start import KeeperCommand
-from rlaunch.launch.supervision.loader import Order
-from rlaunch.launch.supervision.supervisor import fork_supervisor
-from rlaunch.launch.supervision.terminal import Pane
+from rlaunch.keeper.forking import ROOM, ROOM_VARIABLE
+from rlaunch.keeper.keeper_start import KeeperCommand
+from rlaunch.keeper.loader import Order
+from rlaunch.keeper.supervisor import fork_supervisor
+from rlaunch.keeper.terminal import Pane
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
@@ -51,7 +51,7 @@ class SupervisorStarter:
     def _start_loader(self, model: Process, panes: dict[str, Pane | None]) -> Identity:
         path = str(self._run.path)
         loader = subprocess.Popen(
-            module_argv(model.argv[0], "rlaunch.launch.supervision.loader", path, ROOM),
+            module_argv(model.argv[0], "rlaunch.keeper.loader", path, ROOM),
             env=_unmarked(model) | {KEEPER_MARK: path, ROOM_VARIABLE: ROOM},
             cwd=model.cwd,
             stdin=subprocess.PIPE,
