@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from rlaunch.runs.identity import Identity
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 
 Mode = str  # the name of an executor
 StopSignal = Literal["TERM", "INT"]
@@ -121,6 +121,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     source: str | None = None  # the run and step that --from took the weights of
     code: str | None = None  # a digest of all the user's code that it has run
     frozen_code: str | None = None  # the folder that its Python modules are read from
+    output: str = "output"  # the folder under the run that is the script's `{run_dir}`; empty for the run's own
+    time_limit: float | None = None  # seconds after which each launch saves and stops
 
 
 class ProcessRecord(Struct):

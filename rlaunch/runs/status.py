@@ -58,6 +58,7 @@ class RunStatus(Struct):
     task: str | None = None
     host: str | None = None
     non_finite_return: NonFinite | None = None  # tells a diverged return from none, since both are null in JSON
+    output: str = ""  # the script's `{run_dir}`
 
     @property
     def has_ended(self) -> bool:
@@ -175,4 +176,5 @@ def read_status(run: RunDir) -> RunStatus:
         task=manifest.task,
         non_finite_return=non_finite_name(progress.mean_return),
         host=manifest.launches[-1].host,
+        output=str(run.path / manifest.output),
     )
