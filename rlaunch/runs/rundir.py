@@ -73,6 +73,12 @@ class RunDir:
         self.before_resume = Record(path / ".before-resume.json", BeforeResume, private=True)
         self.meetings = self._private / "meetings"
 
+    @property
+    def output(self) -> Path:
+        """The script's `{run_dir}`. rlaunch keeps nothing of its own there."""
+        manifest = self.manifest_file.read()
+        return self.path / "output" if manifest is None or manifest.format > 1 else self.path
+
     def spec(self, name: str) -> Record[Process]:
         return Record(self._private / f"{name}.spec.json", Process, private=True)
 
@@ -154,6 +160,7 @@ class RunDir:
         self.forget_secrets()
         self.job.remove()
         self._private.mkdir(mode=0o700)
+        self.output.mkdir(exist_ok=True)
         self.forget_processes()
 
     def forget_processes(self) -> None:
