@@ -2,10 +2,15 @@
 
 import re
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
+import typer
+
+from rlaunch.cli import subject
 from rlaunch.common.errors import UserError, suggest
+from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, read_status
 
@@ -51,28 +56,48 @@ def _states(texts: Sequence[str]) -> set[str]:
     return words | set(LIVE_STATES if "live" in words else ())
 
 
-class Filter(NamedTuple):
-    """A run must have all the labels, and one of the states."""
+@dataclass(frozen=True)
+class Filters:
+    """The flags that choose among runs. A command takes them all with one parameter of this type."""
 
-    labels: set[str]
-    states: set[str]
-    earliest: float | None
-    latest: float | None
+    labels: Annotated[
+        list[str] | None, typer.Option("--label", metavar="TEXT", help="Only runs with this label. Repeatable.")
+    ] = None
+    states: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="Only runs in these states, such as live or failed,stopped."),
+    ] = None
+    newer_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only runs that started within this time, such as 90m or 12h.")
+    ] = None
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Only runs that started before this time, such as 3d or 2w.")
+    ] = None
 
-    @classmethod
-    def parse(cls, labels: Sequence[str], states: Sequence[str], newer: str | None, older: str | None) -> "Filter":
-        earliest = None if newer is None else time.time() - _age_seconds("--newer-than", newer)
-        latest = None if older is None else time.time() - _age_seconds("--older-than", older)
-        return cls(set(labels), _states(states), earliest, latest)
+    def __bool__(self) -> bool:
+        return any(value is not None and value != [] for value in vars(self).values())
 
-    @property
-    def is_empty(self) -> bool:
-        return not any(self)
-
-    def admits(self, status: RunStatus) -> bool:
-        return (
-            self.labels.issubset(status.labels)
-            and (not self.states or status.state in self.states)
-            and (self.earliest is None or status.started >= self.earliest)
-            and (self.latest is None or 0 < status.started <= self.latest)
+    def predicate(self) -> Callable[[RunStatus], bool]:
+        """A run must have all the labels, and one of the states."""
+        labels, states, now = set(self.labels or ()), _states(self.states or ()), time.time()
+        earliest = None if self.newer_than is None else now - _age_seconds("--newer-than", self.newer_than)
+        latest = None if self.older_than is None else now - _age_seconds("--older-than", self.older_than)
+        return lambda status: (
+            labels.issubset(status.labels)
+            and (not states or status.state in states)
+            and (earliest is None or status.started >= earliest)
+            and (latest is None or 0 < status.started <= latest)
         )
+
+
+class Listed(NamedTuple):
+    run: RunDir
+    status: RunStatus
+
+
+def pick(names: Sequence[str] | None, filters: Filters) -> list[Listed]:
+    """Of these runs and sweeps, or else of all runs in this home, those that pass the filters. Each comes once."""
+    passes = filters.predicate()
+    runs = [run for name in names for run in subject.find(name).runs()] if names else home.all_runs()
+    listed = (Listed(run, status_or_damaged(run)) for run in {run.path: run for run in runs}.values())
+    return [it for it in listed if passes(it.status)]

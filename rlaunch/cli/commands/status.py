@@ -1,35 +1,20 @@
 """`rlaunch status`."""
 
-from typing import Annotated
-
-import typer
-
 from rlaunch.cli import hosts, listing, options, output, subject
 from rlaunch.common.errors import UserError
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, read_status
 
 
-def _print_as_json(statuses: list[RunStatus], wanted: listing.Filter) -> None:
+def _print_as_json(statuses: list[RunStatus], filters: listing.Filters) -> None:
     """Scripts expect every field to be true, so a damaged run is only mentioned, unless it is asked for."""
     for status in statuses:
         if status.state == listing.DAMAGED:
             output.note(str(status.reason))
-    output.print_json([status for status in statuses if status.state != listing.DAMAGED or wanted.states])
+    output.print_json([status for status in statuses if status.state != listing.DAMAGED or filters.states])
 
 
-def status(
-    run: options.Run = None,
-    labels: Annotated[
-        list[str] | None, typer.Option("--label", metavar="TEXT", help="Only runs with this label. Repeatable.")
-    ] = None,
-    states: Annotated[
-        list[str] | None, typer.Option("--state", metavar="STATE", help="Only these, such as live or failed,stopped.")
-    ] = None,
-    newer_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs started within, say, 12h.")] = None,
-    older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only runs started over, say, 2w ago.")] = None,
-    as_json: options.Json = False,
-) -> None:
+def status(filters: listing.Filters, run: options.Run = None, as_json: options.Json = False) -> None:
     """Show one run's processes and progress, or list a sweep's runs or all runs, newest first.
 
     \b
@@ -40,18 +25,18 @@ def status(
     """
     from rlaunch.cli.views import status as status_view
 
-    wanted = listing.Filter.parse(labels or [], states or [], newer_than, older_than)
+    passes = filters.predicate()
     found = None if run is None else subject.find(run)
     if found and not found.sweep:
-        if not wanted.is_empty:
+        if filters:
             raise UserError(f"'{run}' is one run, and filters choose among several. Leave out one or the other.")
         one = read_status(found.runs()[0])
         return output.print_json(one) if as_json else output.console().print(status_view.run_view(one))
     every = [listing.status_or_damaged(each) for each in (found.runs() if found else home.all_runs())]
     every = hosts.with_remote(every, found.sweep if found else None)
-    statuses = list(filter(wanted.admits, every))
+    statuses = list(filter(passes, every))
     if as_json:
-        _print_as_json(statuses, wanted)
+        _print_as_json(statuses, filters)
     elif statuses:
         from rlaunch.cli.views.run_list import print_runs
 
