@@ -5,15 +5,15 @@ import math
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
+from typing import IO, Any, NoReturn, TextIO, cast
 
 import msgspec
+from rich.console import Console
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
 
 from rlaunch.common.printable import printable
-
-if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
 
 STATE_STYLES = {
     "running": "green", "finished": "blue", "failed": "bold red", "stalled": "bold yellow",
@@ -47,21 +47,44 @@ def guard_streams() -> None:
     sys.stdout, sys.stderr = (cast(TextIO, _PrintableStream(stream)) for stream in (sys.stdout, sys.stderr))
 
 
-@cache
-def console(stderr: bool = False) -> "Console":
-    from rlaunch.cli.views.console import PrintableConsole
+class PrintableConsole(Console):
+    """Sends its own colours and cursor moves, and no control character from the text that it is given."""
 
+    @property
+    def file(self) -> IO[str]:
+        file = super().file
+        return getattr(file, "unfiltered", file)
+
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        self._file = new_file
+
+    def render(self, *arguments: Any, **keywords: Any) -> Iterable[Segment]:
+        for segment in super().render(*arguments, **keywords):
+            is_safe = segment.control or segment.text.isprintable()
+            yield segment if is_safe else Segment(printable(segment.text), segment.style)
+
+
+@cache
+def console(stderr: bool = False) -> Console:
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
     return PrintableConsole(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def table(*headers: str, numeric: tuple[str, ...] = ()) -> "Table":
-    from rich.table import Table
-
+def table(*headers: str, numeric: tuple[str, ...] = ()) -> Table:
     result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         result.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
     return result
+
+
+def fitted(line: Text, width: int) -> Text:
+    """Exactly one row of this width, without control characters."""
+    line = line.copy()
+    if not line.plain.isprintable():
+        line.plain = printable(line.plain).replace("\n", " ").expandtabs()
+    line.truncate(max(width, 0), overflow="ellipsis" if width > 0 else "crop", pad=True)
+    return Text().append_text(line)
 
 
 def _finite(value: Any) -> Any:

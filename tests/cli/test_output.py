@@ -8,7 +8,6 @@ import sys
 from rich.text import Text
 
 from rlaunch.cli import output
-from rlaunch.cli.views.console import PrintableConsole
 
 HOSTILE = "a\x1b]0;title\x07b\x1b[2Jc\x9b2Jd\re\x08f\u202eg"
 SHOWN = "a]0;titleb[2Jc2Jdefg"
@@ -21,7 +20,7 @@ def test_print_and_the_console_drop_control_characters_but_keep_their_own_colour
     print(HOSTILE, "\udcff", end="\r\n")
     table = output.table("h")
     table.add_row(Text(HOSTILE, "red"))
-    PrintableConsole(force_terminal=True, color_system="standard", no_color=False).print(table)
+    output.PrintableConsole(force_terminal=True, color_system="standard", no_color=False).print(table)
     written = sys.stdout.buffer.getvalue().decode()
     assert written.startswith(f"{SHOWN} ?\r\n") and f"\x1b[31m{SHOWN}\x1b[0m" in written
 

@@ -1,6 +1,7 @@
 """`rlaunch status`."""
 
 from rlaunch.cli import hosts, listing, options, output, subject
+from rlaunch.cli.views import status as status_view
 from rlaunch.common.errors import UserError
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, read_status
@@ -23,8 +24,6 @@ def status(filters: listing.Filters, run: options.Run = None, as_json: options.J
       rlaunch status --label baseline --state failed --newer-than 2d
       rlaunch status pong-feudal --json
     """
-    from rlaunch.cli.views import status as status_view
-
     passes = filters.predicate()
     found = None if run is None else subject.find(run)
     if found and not found.sweep:
@@ -38,9 +37,7 @@ def status(filters: listing.Filters, run: options.Run = None, as_json: options.J
     if as_json:
         _print_as_json(statuses, filters)
     elif statuses:
-        from rlaunch.cli.views.run_list import print_runs
-
-        print_runs(listing.newest_first(statuses))
+        status_view.print_runs(listing.newest_first(statuses), {})
     elif every:
         print(f"None of the {len(every)} run(s) fits these filters.")
     else:

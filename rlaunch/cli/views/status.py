@@ -1,16 +1,26 @@
-"""A run's status as text."""
+"""Statuses as text: one run in full, or many as a table."""
 
 import shlex
 import socket
 import time
+from collections.abc import Mapping, Sequence
 
+from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from rlaunch.cli.output import STATE_STYLES, duration, number, table
+from rlaunch.cli.output import STATE_STYLES, console, duration, fitted, number, table
 from rlaunch.runs.status import RunStatus
 
 NO_RUNS = "There are no runs yet. Start one with `rlaunch run -- COMMAND` or `rlaunch up PROFILE`."
+_NUMERIC = ("step", "steps/s", "return", "left", "restarts")
+_ALWAYS = ("run", "state", "started", "task", "step", "return")
+# What a narrow terminal gives up, in order: a column, or all of it beyond a width.
+_SAVINGS = (
+    ("task", 28), ("labels", 28), ("steps/s", 0), ("restarts", 0), ("task", 16), ("labels", 16), ("left", 0),
+    ("task", 12), ("labels", 12), ("host", 12), ("settings", 40), ("step", 0), ("task", 0), ("started", 0),
+    ("settings", 24), ("labels", 0), ("run", 24), ("settings", 12), ("return", 0),
+)  # fmt: skip
 
 
 def other_host(status: RunStatus) -> str | None:
@@ -81,7 +91,7 @@ def advice(status: RunStatus) -> list[str]:
     return lines
 
 
-def run_view(status: RunStatus) -> RenderableType:
+def run_view(status: RunStatus, settings: str = "") -> RenderableType:
     numeric, on_cluster = ("pid", "restarts", "exit"), status.job is not None
     processes = table("process", "state", *numeric, *["node"] * on_cluster, numeric=numeric)
     for p in status.processes:
@@ -90,10 +100,11 @@ def run_view(status: RunStatus) -> RenderableType:
         processes.add_row(p.name, state_text(p.state), *cells)
     facts = {
         "task": status.task,
+        "settings": settings,
         "labels": ", ".join(status.labels),
         "started": start_time(status),
         "host": other_host(status),
-        "game": "  ".join(f"{name} {value:,.2f}" for name, value in status.metrics.items()),
+        "metrics": "  ".join(f"{name} {value:,.2f}" for name, value in status.metrics.items()),
         "time": status.time_split and time_split_line(status.time_split),
         "tensorboard": status.tensorboard,
         "tunnel": status.tunnel,
@@ -106,3 +117,72 @@ def run_view(status: RunStatus) -> RenderableType:
     if status.error:
         parts += ["", Text(status.error, style="red")]
     return Group(*parts, *advice(status))
+
+
+def _cells(status: RunStatus, settings: str) -> dict[str, str]:
+    restarts = sum(process.restarts for process in status.processes)
+    return {
+        "run": status.name,
+        "state": status.state,
+        "settings": settings,
+        "host": other_host(status) or "",
+        "started": start_time(status),
+        "task": status.task or status.profile,
+        "step": f"{status.step:,}" if status.step else "",
+        "steps/s": f"{status.steps_per_second:,.0f}" if status.steps_per_second else "",
+        "return": "" if status.mean_return is None else number(status.mean_return),
+        "left": "" if status.seconds_left is None else duration(status.seconds_left),
+        "restarts": str(restarts or ""),
+        "labels": ", ".join(status.labels),
+    }
+
+
+class RunTable:
+    """A line for each run, with the columns that have something to show and fit in `width`."""
+
+    def __init__(self, statuses: Sequence[RunStatus], settings: Mapping[str, str], width: int) -> None:
+        self._statuses = statuses
+        self._rows = [_cells(status, settings.get(status.name, "")) for status in statuses]
+        columns = {name: {row[name] for row in self._rows} for name in (self._rows[0] if statuses else ())}
+        used = {name: cells for name, cells in columns.items() if name in _ALWAYS or any(cells)}
+        widths = {name: max(len(name), *map(cell_len, cells)) for name, cells in used.items()}
+        for name, most in _SAVINGS:
+            excess = sum(taken + 2 for taken in widths.values() if taken) - 2 - width
+            if name in widths and excess > 0:
+                widths[name] = most and min(widths[name], max(most, widths[name] - excess))
+        self._widths = {name: taken for name, taken in widths.items() if taken}
+
+    def _line(self, cells: dict[str, Text]) -> Text:
+        for name in self._widths.keys() & _NUMERIC:
+            cells[name].pad_left(self._widths[name] - cells[name].cell_len)
+        return Text("  ").join(fitted(cells[name], width) for name, width in self._widths.items())
+
+    def heading(self) -> Text:
+        return self._line({name: Text(name, "bold") for name in self._widths})
+
+    def line(self, index: int) -> Text:
+        cells = {name: Text(cell or "-" * (name in _ALWAYS)) for name, cell in self._rows[index].items()}
+        return self._line(cells | {"state": state_text(self._statuses[index].state)})
+
+
+def remark(status: RunStatus) -> Text:
+    """Why a run failed or waits. Those that ended as they should, or are live elsewhere, need no words."""
+    if status.state in ("finished", "stopped", "elsewhere"):
+        return Text()
+    return Text(" ".join((cause(status) or "").split()), "red" if status.state == "failed" else "yellow")
+
+
+def print_runs(statuses: Sequence[RunStatus], settings: Mapping[str, str]) -> None:
+    """A remark that does not fit on its run's line goes beneath it."""
+    width = console().width
+    runs = RunTable(statuses, settings, width)
+    lines = [runs.heading()]
+    for index, status in enumerate(statuses):
+        lines.append(runs.line(index))
+        if (words := remark(status)) and lines[-1].cell_len + 2 + words.cell_len <= width:
+            lines[-1].append("  ").append_text(words)
+        elif words:
+            lines += [Text("  ") + part for part in words.wrap(console(), max(width - 2, 1))]
+    for line in lines:
+        line.rstrip()
+    console().print(Text("\n").join(lines), soft_wrap=True)
