@@ -15,6 +15,12 @@ for size in ("COLUMNS", "LINES"):  # readline exports these, and they would over
     os.environ.pop(size, None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_home(tmp_path_factory):
+    """Code that a test calls in its own process must not touch the user's runs."""
+    os.environ["RLAUNCH_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
 def pytest_collection_modifyitems(items):
     # Short tests go last, so that no core waits for one long test at the end.
     items.sort(key=lambda item: item.path.parent.name in ("config", "results", "runs"))

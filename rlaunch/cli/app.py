@@ -10,7 +10,7 @@ import typer
 from rlaunch.cli import hosts, options, output
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
-from rlaunch.runs import home
+from rlaunch.runs import home, migrations
 
 # Each command's module in `rlaunch.cli.commands`, and its function there.
 COMMANDS = {
@@ -85,6 +85,7 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     output.guard_streams()
+    migrations.upgrade_home()
     if os.path.exists(home.home() / "notify"):
         from rlaunch.launch.notifier import revive_watchers
 

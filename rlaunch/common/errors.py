@@ -16,6 +16,15 @@ class RunError(UserError):
     exit_status = 1
 
 
+class TryLater(RunError):
+    """No answer, or a refusal that passes. Nothing is lost by asking again later."""
+
+
+def some(names: list[str], most: int = 10) -> str:
+    """A list that stays readable however long it is."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """The nearest valid name as a question, or else the choices."""
     names = sorted(valid)
@@ -25,4 +34,7 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
     if not names:
         return "There are none."
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+    if len(names) > 30:
+        nearest = difflib.get_close_matches(wrong.casefold()[:200], by_folded, n=5, cutoff=0)
+        return f"The nearest of {len(names):,} are: {', '.join(by_folded[name] for name in nearest)}."
+    return f"Choose from: {', '.join(names)}."

@@ -4,14 +4,12 @@ import importlib.util
 import re
 import shlex
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Meta, to_builtins
+from msgspec import Meta
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.fields import Section
-from rlaunch.runs.files import Record
-from rlaunch.runs.rundir import RunDir
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -28,19 +26,6 @@ def check_tracker(settings: NotifySettings) -> None:
     if (name := settings.tracker) and importlib.util.find_spec(name) is None:
         install = f"{shlex.quote(sys.executable)} -m pip install 'rlaunch[{name}]'"
         raise UserError(f"notify.tracker: {name} is not installed beside rlaunch. Run: {install}")
-
-
-def notify_record(run: RunDir) -> Record[dict[str, Any]]:
-    return Record(run.path / ".notify" / "settings.json", dict[str, Any], private=True, durable=True)
-
-
-def store_notify(run: RunDir, settings: NotifySettings) -> None:
-    record = notify_record(run)
-    if settings == NotifySettings():
-        record.remove()
-    else:
-        record.path.parent.mkdir(mode=0o700, exist_ok=True)
-        record.write(to_builtins(settings))
 
 
 def hide_hooks(command: list[str], hidden: str) -> list[str]:

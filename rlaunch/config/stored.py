@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from rlaunch.common.errors import RunError
-from rlaunch.config.notify import notify_record, store_notify
+from rlaunch.config.notify import NotifySettings
 from rlaunch.config.schema import Profile
 from rlaunch.envs.settings import as_trained
 from rlaunch.runs.rundir import RunDir
@@ -21,7 +21,10 @@ def public_settings(profile: Profile) -> dict[str, Any]:
 
 def store_profile(run: RunDir, profile: Profile) -> None:
     run.profile.write(public_settings(profile))
-    store_notify(run, profile.notify)
+    if profile.notify == NotifySettings():
+        run.notify_settings.remove()
+    else:
+        run.notify_settings.write(msgspec.to_builtins(profile.notify))
     by_process = {name: process.environ for name, process in profile.processes.items()}
     if profile.environ or any(by_process.values()):
         run.profile_environ.write({"": profile.environ, **by_process})
@@ -36,7 +39,7 @@ def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:
     try:
         for name, environ in (run.profile_environ.read() or {} if with_environ else {}).items():
             (settings["processes"][name] if name else settings)["environ"] = environ
-        settings["notify"] = (notify_record(run).read() if with_environ else None) or {}
+        settings["notify"] = (run.notify_settings.read() if with_environ else None) or {}
         return msgspec.convert(as_trained(settings), Profile)
     except (msgspec.ValidationError, KeyError) as error:
         raise RunError(f"{run.profile.path} is not a valid profile: {error}. Undo any edit.") from None

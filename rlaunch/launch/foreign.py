@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import placeholders
-from rlaunch.config.notify import notify_record
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch.plan import workload_of
@@ -34,7 +33,7 @@ def _has_links(run: RunDir) -> bool:
 
 
 def hook_notices(run: RunDir, trusted: bool) -> list[str]:
-    stored = notify_record(run).read() or {}
+    stored = run.notify_settings.read() or {}
     if trusted:
         return [f"It brings a hook, {key}: {stored[key]}" for key in ("on_end", "on_stall") if stored.get(key)]
     return [f"{run.name} was not made here, so its hooks and tracker are left out."] * bool(stored)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 import msgspec
 
@@ -86,10 +86,18 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 
 class Record(Generic[T]):
-    """A JSON file with one typed value."""
+    """A JSON file with one typed value. `upgrade` turns an object of an earlier format into today's."""
 
-    def __init__(self, path: Path, kind: type[T], *, private: bool = False, durable: bool = False) -> None:
-        self.path, self._kind, self._private, self._durable = path, kind, private, durable
+    def __init__(
+        self,
+        path: Path,
+        kind: type[T],
+        *,
+        private: bool = False,
+        durable: bool = False,
+        upgrade: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    ) -> None:
+        self.path, self._kind, self._private, self._durable, self._upgrade = path, kind, private, durable, upgrade
 
     def read(self) -> T | None:
         """None if the file is missing, or was left unreadable by a power cut."""
@@ -99,7 +107,13 @@ class Record(Generic[T]):
             return None
 
     def require(self) -> T:
-        return msgspec.convert(json.loads(despite_stale_handles(self.path.read_bytes)), self._kind)
+        stored = json.loads(despite_stale_handles(self.path.read_bytes))
+        if self._upgrade and isinstance(stored, dict):
+            try:
+                stored = self._upgrade(stored)
+            except (LookupError, TypeError, AttributeError) as error:
+                raise ValueError(f"{self.path} is damaged") from error
+        return msgspec.convert(stored, self._kind)
 
     def exists(self) -> bool:
         return despite_stale_handles(self.path.exists)

@@ -4,12 +4,14 @@ import itertools
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rlaunch.common.errors import UserError, suggest
+from rlaunch.common.errors import UserError, some, suggest
+from rlaunch.runs import migrations, private
+from rlaunch.runs.private import home as home
+from rlaunch.runs.private import private_folder as private_folder
 from rlaunch.runs.rundir import RunDir
 
 MAX_NAME_LENGTH = 80
@@ -18,14 +20,6 @@ _NAME = re.compile(r"\w[\w-]*")
 
 class NoSuchRunError(UserError):
     pass
-
-
-def home() -> Path:
-    if chosen := os.environ.get("RLAUNCH_HOME"):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path.home() / "Library/Application Support/rlaunch"
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "rlaunch"
 
 
 def inodes(run: RunDir) -> tuple[int, int] | None:
@@ -82,6 +76,7 @@ def claim_run(name: str, log_dir: Path | None, numbered: bool) -> RunDir:
             raise UserError(
                 f"Cannot keep runs in {folder}: {error.strerror}. Choose another --log-dir or RLAUNCH_HOME."
             ) from None
+    migrations.upgrade_home()
     paths = _free_paths(name, log_dir, numbered)
     while True:
         path = next(paths)
@@ -108,6 +103,7 @@ def _index_entries(run: RunDir) -> list[Path]:
 def delete_run(run: RunDir) -> None:
     links = [entry for entry in _index_entries(run) if entry.is_symlink()]
     if run.path.exists():
+        private.delete(run.path)
         shutil.rmtree(os.path.realpath(run.path))
     for link in links:
         link.unlink()
@@ -170,7 +166,7 @@ def names() -> list[str]:
 
 def unended_runs() -> list[RunDir]:
     """Those that are queued or live, or that vanished. It takes one `stat` for each run that has ended."""
-    index, mark = _index(), RunDir(Path()).caller_environ.path  # a keeper's last act is to remove that
+    index, mark = _index(), RunDir(Path()).unended_mark
     runs = (_open(index / name) for name in names() if os.path.exists(f"{index}/{name}/{mark}"))
     return list({os.path.realpath(run.path): run for run in runs}.values())
 
@@ -216,8 +212,7 @@ def find_run(reference: str, even_broken: bool = False) -> RunDir:
     host, colon, name = reference.partition(":")
     if colon and "/" not in reference and os.path.exists((copy := fetched_run(host, name)).manifest_file.path):
         return copy
-    known = [run.name for run in all_runs()]
-    hint = suggest(reference, known) if known else "Start one with `rlaunch up PROFILE`."
+    hint = suggest(reference, known) if (known := names()) else "Start one with `rlaunch up PROFILE`."
     raise NoSuchRunError(f"No run is named '{reference}'. {hint}")
 
 
@@ -230,5 +225,5 @@ def choose_run(reference: str | None, prefer: Callable[[RunDir], bool]) -> RunDi
     if not fitting:
         raise UserError("There are no runs yet. Start one with `rlaunch up PROFILE`.")
     if len(fitting) > 1:
-        raise UserError(f"Several runs fit. Name one: {', '.join(run.name for run in fitting)}.")
+        raise UserError(f"Several runs fit. Name one: {some([run.name for run in fitting])}.")
     return fitting[0]

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,8 +14,12 @@ from rlaunch.runs.rundir import RunDir
 EARLY_SECONDS = 60
 
 
+def _settings_files(run: RunDir) -> dict[str, Path]:
+    return {"profile": run.profile.path, "environ": run.profile_environ.path, "notify": run.notify_settings.path}
+
+
 def note_before_resume(run: RunDir) -> BeforeResume:
-    settings = {path.name: path.read_text() if path.exists() else None for path in run.settings_files}
+    settings = {name: path.read_text() if path.exists() else None for name, path in _settings_files(run).items()}
     return BeforeResume(run.manifest(), settings, run.outcome.require(), run.progress.read())
 
 
@@ -28,8 +33,10 @@ def undo_failed_resume(run: RunDir) -> None:
     if keeper and keeper.working and (has_advanced or time.time() - launch.time > EARLY_SECONDS):
         return
     with suppress(OSError):
-        for path in run.settings_files:
-            if (text := before.settings.get(path.name)) is None:
+        for name, path in _settings_files(run).items():
+            if name not in before.settings:
+                continue
+            if (text := before.settings[name]) is None:
                 path.unlink(missing_ok=True)
             else:
                 with replacing(path, private=path != run.profile.path, durable=True) as file:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlaunch.common.errors import RunError
 from rlaunch.envs.family import Survey
+from rlaunch.runs import migrations, private
 from rlaunch.runs.files import Record
 from rlaunch.runs.progress import ProgressRecord
 from rlaunch.runs.records import (
@@ -35,7 +36,7 @@ class RunDir:
     def __init__(self, path: Path, name: str | None = None) -> None:
         """`name` is what commands find the run by."""
         self.path, self.name = path, name or path.name
-        self.manifest_file = Record(path / "run.json", Manifest, durable=True)
+        self.manifest_file = Record(path / "run.json", Manifest, durable=True, upgrade=migrations.manifest)
         self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
         self.outcome = Record(path / "outcome.json", Outcome)
         self.progress = ProgressRecord(path / "progress.json")
@@ -64,31 +65,57 @@ class RunDir:
         self.launch_lock = path / ".lock"
         self._reserve = self._state / "reserve"
 
-        # The profile's `environ` outlives a launch, for `resume`. The rest goes when the run ends.
-        self.profile_environ = Record(path / ".environ.json", dict[str, Any], private=True, durable=True)
-        self.settings_files = [self.profile.path, self.profile_environ.path, path / ".notify" / "settings.json"]
-        self._private = path / "private"
-        self.caller_environ = Record(self._private / "caller.json", dict[str, str], private=True)
-        self.token = Record(self._private / "token.json", str, private=True)
-        self.before_resume = Record(path / ".before-resume.json", BeforeResume, private=True)
-        self.meetings = self._private / "meetings"
+        self.unended_mark = path / ".unended"
+        self._private_folder: Path | None = None
 
     @property
     def output(self) -> Path:
         """The script's `{run_dir}`. rlaunch keeps nothing of its own there."""
         manifest = self.manifest_file.read()
-        return self.path / "output" if manifest is None or manifest.format > 1 else self.path
+        return self.path / (manifest.output if manifest and manifest.output in ("", "output") else "output")
+
+    def _private(self, name: str) -> Path:
+        self._private_folder = self._private_folder or private.find(self.path)
+        return self._private_folder / name if self._private_folder else migrations.secret_in_run(self.path, name)
+
+    # These outlive a launch, for `resume`.
+
+    @property
+    def profile_environ(self) -> Record[dict[str, Any]]:
+        return Record(self._private("environ.json"), dict[str, Any], private=True, durable=True)
+
+    @property
+    def notify_settings(self) -> Record[dict[str, Any]]:
+        return Record(self._private("notify.json"), dict[str, Any], private=True, durable=True)
+
+    @property
+    def before_resume(self) -> Record[BeforeResume]:
+        return Record(self._private("before-resume.json"), BeforeResume, private=True)
+
+    # These go when the run ends.
+
+    @property
+    def caller_environ(self) -> Record[dict[str, str]]:
+        return Record(self._private("launch") / "caller.json", dict[str, str], private=True)
+
+    @property
+    def token(self) -> Record[str]:
+        return Record(self._private("launch") / "token.json", str, private=True)
+
+    @property
+    def meetings(self) -> Path:
+        return self._private("launch") / "meetings"
 
     def spec(self, name: str) -> Record[Process]:
-        return Record(self._private / f"{name}.spec.json", Process, private=True)
+        return Record(self._private("launch") / f"{name}.spec.json", Process, private=True)
 
     def seat(self, rank: int) -> Record[str]:
         """Changes whenever this synchronous worker needs its group formed anew."""
-        return Record(self._private / f"seat-{rank}.json", str)
+        return Record(self._private("launch") / f"seat-{rank}.json", str)
 
     def keyboard(self, name: str) -> Path:
         """A named pipe to the program's standard input."""
-        return self._private / f"{name}.input"
+        return self._private("launch") / f"{name}.input"
 
     def record(self, name: str) -> Record[ProcessRecord]:
         return Record(self._state / f"{name}.process.json", ProcessRecord)
@@ -157,9 +184,12 @@ class RunDir:
 
     def prepare_launch(self) -> None:
         """Make the folders, and forget the previous launch's processes."""
+        self._private_folder = private.claim(self.path)
+        migrations.remove_secrets_in_run(self.path)
         self.forget_secrets()
         self.job.remove()
-        self._private.mkdir(mode=0o700)
+        self._private("launch").mkdir()
+        self.unended_mark.touch()
         self.output.mkdir(exist_ok=True)
         self.forget_processes()
 
@@ -173,7 +203,11 @@ class RunDir:
         self._reserve.write_bytes(bytes(RESERVE_BYTES))
 
     def forget_secrets(self) -> None:
-        shutil.rmtree(self._private, ignore_errors=True)
+        """A keeper's last act. A copy leaves its original's alone."""
+        if private.is_owner(self.path):
+            shutil.rmtree(self._private("launch"), ignore_errors=True)
+        with suppress(OSError):
+            self.unended_mark.unlink()
 
     def end(self, state: EndState, reason: str, error: str | None = None, by_keyboard: bool = False) -> None:
         """Record why the run ends, unless that is known already. The keeper then stops everything."""

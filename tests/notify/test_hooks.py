@@ -12,7 +12,7 @@ from harness import SLEEP, TESTS, eventually, is_running, python
 from in_process import profile_with
 
 from rlaunch.config.load import parse_assignment
-from rlaunch.config.notify import NotifySettings, hide_hooks, store_notify
+from rlaunch.config.notify import NotifySettings, hide_hooks
 from rlaunch.launch import notifier, resuming, start
 from rlaunch.launch.notifier import notify_log
 from rlaunch.notify.hook import start_hook
@@ -117,7 +117,8 @@ def test_the_hooks_of_a_run_from_elsewhere_need_trust(cli, monkeypatch, trust):
     monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
     monkeypatch.chdir(cli.folder)
     run = RunDir(shutil.copytree(TESTS / "stored/format-1", cli.folder / "theirs"))
-    store_notify(run, NotifySettings(on_end="echo theirs >> told"))
+    run.notify_settings.path.parent.mkdir()
+    run.notify_settings.write({"on_end": "echo theirs >> told"})
     changes = [parse_assignment("steps=1M"), parse_assignment(f"python={sys.executable}")]
     planned = resuming.resume(run, changes, "nohup", hold=True, environ=cli.env, trust=trust)
     cli.run("down", "--all")

@@ -12,9 +12,10 @@ from contextlib import closing
 
 import pytest
 from harness import TESTS, eventually, python
+from msgspec import to_builtins
 
 from rlaunch.common.errors import UserError
-from rlaunch.config.notify import NotifySettings, check_tracker, store_notify
+from rlaunch.config.notify import NotifySettings, check_tracker
 from rlaunch.config.schema import ProcessSettings, Profile
 from rlaunch.launch.notifier import WatchDir, notify_log, subscribe
 from rlaunch.notify.mirror import Mirror
@@ -155,7 +156,7 @@ def test_after_an_outage_each_point_of_an_agents_curves_is_sent_once(tmp_path, m
         RunDir(shutil.copytree(TESTS / "stored/format-1", tmp_path / "run")),
         NotifySettings(tracker="mlflow"),
     )
-    store_notify(run, settings)
+    run.notify_settings.write(to_builtins(settings))
     subscribe(run, run.manifest(), settings, {})
     mirror, stored = Mirror(run, WatchDir(tmp_path / "notify" / run.manifest().id)), metrics.read_all(run)
     with pytest.raises(ConnectionError):

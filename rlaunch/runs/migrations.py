@@ -1,0 +1,96 @@
+"""The only module that knows earlier formats. It gives the rest of the code today's form.
+
+A record is upgraded as it is read, so that another person's run, or a read-only one, opens too. Only what cannot wait
+is changed on disk: secrets leave the runs' folders.
+"""
+
+import os
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlaunch.runs import private
+from rlaunch.runs.files import Record, try_lock
+from rlaunch.runs.identity import Identity
+
+HOME_FORMAT = 2
+
+Stored = dict[str, Any]
+
+# Runs
+
+
+def manifest(stored: Stored) -> Stored:
+    if stored.get("format", 1) == 1:
+        return stored | {"format": 2, "output": ""}  # a script's {run_dir} was the run's own folder
+    return stored
+
+
+# Where a run of format 1 kept each part of its private folder.
+_SECRETS_IN_RUN = {
+    "environ.json": ".environ.json",
+    "notify.json": ".notify/settings.json",
+    "before-resume.json": ".before-resume.json",
+    "launch": "private",
+}
+
+
+def secret_in_run(run: Path, name: str) -> Path:
+    """For a run that has no private folder yet."""
+    return run / _SECRETS_IN_RUN[name]
+
+
+def remove_secrets_in_run(run: Path) -> None:
+    for name in _SECRETS_IN_RUN:
+        if (path := secret_in_run(run, name)).is_dir() and not path.is_symlink():
+            if (path / "caller.json").exists():  # or else it is the script's own folder of that name
+                shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _may_be_running(run: Path, launch: Stored) -> bool:
+    keeper = Record(run / "state/keeper.json", Stored).read()
+    is_here = launch["host"] == socket.gethostname() and not (run / "job.json").exists()
+    return not is_here or (keeper is not None and Identity(**keeper["identity"]).is_alive())
+
+
+def adopt_run(run: Path, by_path: bool = False) -> None:
+    """Give a private folder to a run of format 1 that this home launched.
+
+    Its record has the inodes of the home and the run, or in the first release only the run's path.
+    """
+    with suppress(OSError, LookupError, TypeError):
+        if private.find(run) or (stored := Record(run / "run.json", Stored).read()) is None or stored["format"] != 1:
+            return
+        launch = stored["launches"][-1]
+        has_inodes = launch.get("inodes") == [private.home().stat().st_ino, run.stat().st_ino]
+        if not (has_inodes or (by_path and os.path.realpath(launch["dir"]) == os.path.realpath(run))):
+            return
+        folder, is_unended = private.claim(run), (secret_in_run(run, "launch") / "caller.json").exists()
+        for name in _SECRETS_IN_RUN:
+            if (old := secret_in_run(run, name)).is_file():
+                shutil.copy(old, folder / name)
+        if is_unended:
+            (folder / "launch").mkdir()
+            for old in secret_in_run(run, "launch").glob("*.json"):
+                shutil.copy(old, folder / "launch")
+            (run / ".unended").touch()
+        if not (is_unended and _may_be_running(run, launch)):  # the keeper of that release still reads them
+            remove_secrets_in_run(run)
+
+
+# The home
+
+
+def upgrade_home() -> None:
+    """Once for each home. From then on, no run is taken for the home's own because of its path."""
+    record = Record(private.home() / "format.json", int, durable=True)
+    with suppress(OSError):  # there is no home yet, or it is read-only
+        if not record.exists() and (lock := try_lock(private.home() / ".lock")):
+            with lock:
+                for run in (private.home() / "runs").glob("*"):
+                    adopt_run(run, by_path=True)
+                record.write(HOME_FORMAT)
