@@ -178,7 +178,7 @@ class Supervisor:
                 self.terminal.say(f"no progress for {idle:.0f} s. Its stack follows.")
                 self._abort(program)
                 return Ending(f"made no progress for {idle:.0f} s")
-            if not ready and not debugging and probe.age > self.process.ready.timeout:
+            if not ready and not debugging and probe.age > (self.process.ready.timeout or float("inf")):
                 unmet = " and ".join(probe.unmet_conditions())
                 return Ending(f"did not {unmet} within {self.process.ready.timeout:g} s (ready.timeout)")
         return None

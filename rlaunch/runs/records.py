@@ -1,5 +1,6 @@
 """The records in a run directory. A new field needs a default, so that older runs still open."""
 
+from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -20,6 +21,20 @@ ProcessState = Literal[
 END_STATES = ("finished", "stopped", "failed")
 
 
+class Cause(StrEnum):
+    """Why a run ended. Code asks this, and `Outcome.reason` is for people."""
+
+    OTHER = "other"
+    DONE = "done"
+    CRASH = "crash"
+    USER = "user"
+    TIME_LIMIT = "time-limit"
+    PRUNED = "pruned"
+    SHUTDOWN = "shutdown"  # a signal from outside, as when the machine goes down
+    VANISHED = "vanished"  # nothing of rlaunch was left to record an end
+    DISK_FULL = "disk-full"
+
+
 class Readiness(Struct, frozen=True):
     """With no condition, a program is ready once it has settled."""
 
@@ -28,7 +43,17 @@ class Readiness(Struct, frozen=True):
     file: str | None = None
     exit: bool = False
     heartbeat: bool = False
-    timeout: float = 600
+    timeout: float | None = None
+    http: str | None = None
+    command: list[str] | None = None
+
+
+class Health(Struct, frozen=True):
+    """Checks of a program that has become ready."""
+
+    http: str | None = None
+    command: list[str] | None = None
+    every: float = 10
 
 
 class Process(Struct, frozen=True):
@@ -45,7 +70,7 @@ class Process(Struct, frozen=True):
     max_restarts: int = 5
     healthy_after: float = 120
     stall_timeout: float | None = None
-    stop_timeout: float = 10
+    stop_timeout: float = 30
     main: bool = False
     optional: bool = False
     full_screen: bool = False
@@ -53,6 +78,7 @@ class Process(Struct, frozen=True):
     independent: bool = False
     gpus: int | None = None  # how many of its node's, which only Slurm knows
     preloads: list[str] = []  # with these imported, it may start as a fork that calls its module's `main`
+    health: Health | None = None
 
 
 class Member(Struct, frozen=True):
@@ -140,7 +166,20 @@ class ProcessRecord(Struct):
     error_time: float | None = None
     node: str | None = None
     gpu_mask: str | None = None
-    killed_after: float | None = None  # the stop_timeout that it did not stop within
+    killed_after: float | None = None  # the seconds that it was given to stop
+    activity: str | None = None  # what its supervisor waits for
+    ended: float | None = None
+    lost_peer: bool = False  # its last crash was that of a broken connection
+    request: str | None = None  # the id of the last `Request` that was carried out
+    requested: float | None = None  # when that was
+    held: bool = False  # it has ended and waits for the user, while the run goes on
+
+
+class Request(Struct, frozen=True):
+    """What the user last asked of one process."""
+
+    id: str
+    action: Literal["restart", "stop"]
 
 
 class KeeperRecord(Struct):
@@ -149,6 +188,7 @@ class KeeperRecord(Struct):
     stalled: bool = False
     lost_nodes: list[str] = []
     interrupted: bool = False  # by Slurm, which may or may not start the job again
+    seconds: float = 0  # since this launch's processes started
 
 
 class TmuxRecord(Struct, frozen=True):
@@ -161,7 +201,9 @@ class Outcome(Struct, frozen=True):
     reason: str
     time: float
     error: str | None = None
-    by_keyboard: bool = False  # Ctrl-C, which scripts expect to reach them as SIGINT
+    by_keyboard: bool = False
+    cause: Cause = Cause.OTHER
+    kill_after: float | None = None  # `down --timeout`, which overrules each process's own patience
 
 
 class Heartbeat(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rlaunch.common.errors import RunError
 from rlaunch.runs.presence import Elsewhere, Presence, is_queued, presence_of
 from rlaunch.runs.progress import NonFinite, non_finite_name
-from rlaunch.runs.records import END_STATES, Heartbeat, Job, Manifest, Member, ProcessRecord, Progress
+from rlaunch.runs.records import END_STATES, Cause, Heartbeat, Job, Manifest, Member, ProcessRecord, Progress
 from rlaunch.runs.rundir import RunDir
 
 ACTIVITIES = ("environment", "inference", "learning", "waiting")
@@ -28,6 +28,8 @@ class ProcessStatus(Struct):
     error_time: float | None = None
     device: str | None = None
     node: str | None = None
+    activity: str | None = None  # what rlaunch waits for, such as a save
+    held: bool = False  # it has ended, and waits for `rlaunch restart`
 
 
 class RunStatus(Struct):
@@ -59,6 +61,8 @@ class RunStatus(Struct):
     host: str | None = None
     non_finite_return: NonFinite | None = None  # tells a diverged return from none, since both are null in JSON
     output: str = ""  # the script's `{run_dir}`
+    cause: Cause | None = None  # why it ended
+    killed: list[str] = []  # the processes that did not stop in time
 
     @property
     def has_ended(self) -> bool:
@@ -92,6 +96,8 @@ def _process_status(
         status.state, status.pid = presence.process(record)
         status.restarts, status.exit_code, status.node = record.restarts, record.exit_code, record.node
         status.cause, status.error, status.error_time = record.cause, record.error, record.error_time
+        if presence.is_live:
+            status.activity, status.held = record.activity, record.held
     status.device = heartbeat.device if heartbeat else None
     return status
 
@@ -177,4 +183,5 @@ def read_status(run: RunDir) -> RunStatus:
         non_finite_return=non_finite_name(progress.mean_return),
         host=manifest.launches[-1].host,
         output=str(run.path / manifest.output),
+        cause=None if live else outcome.cause if outcome else Cause.VANISHED,
     )
