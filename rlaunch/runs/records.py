@@ -123,6 +123,13 @@ class Launch(Struct, frozen=True):
     first_seconds: float = 0
     inodes: tuple[int, int] | None = None  # of the home and the run's directory: a rename keeps them, a copy does not
     trusted: bool = True  # false while a run from elsewhere has only been resumed without --trust
+    other_pythons: dict[str, dict[str, str]] = {}  # the packages of any further interpreter that ran
+
+
+class CodeVersion(Struct, frozen=True):
+    process: str
+    time: float
+    digest: str
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -146,9 +153,16 @@ class Manifest(Struct, frozen=True, kw_only=True):
     task: str | None = None  # the environment's id, or the script
     source: str | None = None  # the run and step that --from took the weights of
     code: str | None = None  # a digest of all the user's code that it has run
-    frozen_code: str | None = None  # the folder that its Python modules are read from
+    frozen_code: str | None = None  # the snapshot that it runs from
     output: str = "output"  # the folder under the run that is the script's `{run_dir}`; empty for the run's own
     time_limit: float | None = None  # seconds after which each launch saves and stops
+    working_copy: str | None = None  # the folder in which its processes find the frozen code
+    variables: dict[str, str] = {}  # those of the shell that its code reads: a number as it is, else a digest
+    sweep: str | None = None  # the sweep that it belongs to
+    after: str | None = None  # the run or sweep that it waits for
+    after_dir: str | None = None  # its `{after.run_dir}`
+    rerun_of: str | None = None
+    restarts: list[CodeVersion] = []  # each time that a process started again with other code
 
 
 class ProcessRecord(Struct):
