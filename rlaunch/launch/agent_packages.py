@@ -1,25 +1,19 @@
 """Whether a run's interpreter has the packages that its agent and environment need. A light install has none."""
 
 import shlex
-import subprocess
 from collections.abc import Mapping
 
 from rlaunch.common.errors import UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.families import family_to_plan_for, install_command
 from rlaunch.envs.settings import EnvSettings
+from rlaunch.machine.python import ask
 
 # By module, the package that brings it.
 AGENT_PACKAGES = {
     "torch": "torch", "numpy": "numpy", "PIL": "pillow", "zmq": "pyzmq", "msgspec": "msgspec",
     "tensorboard": "tensorboard",
 }  # fmt: skip
-_MARK = "rlaunch-missing:"
-_SCRIPT = f"""
-import importlib.util, sys
-sys.path.append("")
-print("{_MARK}", *(name for name in sys.argv[1:] if not importlib.util.find_spec(name.partition(".")[0])))
-"""
 
 
 def needed_modules(env: EnvSettings) -> list[str]:
@@ -28,9 +22,7 @@ def needed_modules(env: EnvSettings) -> list[str]:
 
 def require_modules(user: str, python: str, environ: Mapping[str, str], modules: list[str], extra: str | None) -> None:
     """Names all that is missing at once, and imports none of it. `extra` is the one of rlaunch that brings it."""
-    argv = [python, "-P", "-c", _SCRIPT, *modules]
-    answer = subprocess.run(argv, env=environ, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if missing := answer.stdout.partition(_MARK)[2].split():
+    if missing := ask(python, "rlaunch.scripts.interpreter:missing", *modules, environ=environ):
         packages = [AGENT_PACKAGES.get(module, module.replace("_", "-")) for module in missing]
         command = install_command(extra, python) if extra else shlex.join([python, "-m", "pip", "install", *packages])
         raise UserError(

@@ -39,14 +39,14 @@ def workload_of(profile: Profile) -> Workload:
     return AgentPrograms(profile) if profile.built_in else ScriptPrograms(profile)
 
 
-def resolve(profile: Profile, environ: Mapping[str, str]) -> Profile:
+def resolve(profile: Profile, environ: Mapping[str, str], cwd: str = "") -> Profile:
     """Settle what the profile leaves to the machine or to chance, so that a resume repeats it."""
     cores = usable_core_count(parse_cores(profile.cpus))
     return replace(
         profile,
         workers=profile.workers or workload_of(profile).default_workers(cores),
         seed=int.from_bytes(os.urandom(3)) if profile.seed is None else profile.seed,
-        python=choose_python(profile.python, environ),
+        python=choose_python(profile.python, environ, cwd),
     )
 
 
@@ -98,7 +98,7 @@ class Planner:
         self.pinned = set(hosts.values())
         self.values = {
             "workers": str(self.workers),
-            "run_dir": str(self.run.path),
+            "run_dir": str(self.run.output),
             "run_name": self.manifest.name,
             "seed": str(self.profile.seed),
             "steps": str(self.profile.steps),

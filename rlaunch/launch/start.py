@@ -25,7 +25,7 @@ from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import exclusively
 from rlaunch.launch.snapshot.keeping import freeze, keep_code
 from rlaunch.machine.ports import Ports
-from rlaunch.machine.python import installed_packages
+from rlaunch.machine.python import describe
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import Identity
@@ -87,7 +87,7 @@ def launch_record(
         host=socket.gethostname(),
         dir=str(run.path),
         python=profile.python,
-        packages=installed_packages(profile.python, environ),
+        packages=describe(profile.python, environ).packages(),
         git_commit=_git_commit(cwd),
         launcher=Identity.own(),
         first_step=since.step,
@@ -201,7 +201,7 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
         home.check_name(request.name)
     profile = request.profile if dry_run else agent_class.with_parent(request.profile, caller, request.cwd)
     notices += agent_class.dry_run_notices(profile)
-    profile = plan.resolve(profile, caller)
+    profile = plan.resolve(profile, caller, request.cwd)
     naming = (request.name or home.tidy_name(request.profile_name), request.log_dir, request.name is None)
     if request.source:
         warm_start.check_source(request.source, profile)

@@ -109,7 +109,7 @@ def test_users_text_stays_text(cli, mode):
     profile = cli.profile(probe=python(REPORT, *words, "{run_dir}"))
     cli.folder = folder
     cli.up(profile, "--log-dir", folder, mode=mode)
-    assert report(cli)["argv"] == [*words, str(folder / "run")]
+    assert report(cli)["argv"] == [*words, str(folder / "run" / "output")]
     assert str(folder) in cli.run("status", "run").stdout
     assert not list(folder.parent.rglob("hacked"))
 
