@@ -1,15 +1,21 @@
 """GPUs as the driver lists them, and as the caller's mask narrows them."""
 
+import os
 import re
+import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from rlaunch.common.errors import UserError
 from rlaunch.machine.cores import split_list
 
-MASK = "CUDA_VISIBLE_DEVICES"
+MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+WSL_PROGRAM = "/usr/lib/wsl/lib/nvidia-smi"  # which ssh and cron leave off PATH
+BUSY_MIB, WORKING_MIB, WORKING_PERCENT = 1024, 128, 50
+_WARNING = re.compile(r": |^(WARNING|Unable|Failed|No devices)\b", re.IGNORECASE)
+_COMPUTES = re.compile(r"python|^pt_|^ray::|julia|java|matlab|train|ollama|vllm|isaac", re.IGNORECASE)
 
 
 class Auto(NamedTuple):
@@ -28,28 +34,40 @@ class Card(NamedTuple):
     load_percent: int
     compute_mode: str
     has_mig: bool
-    pids: list[int]
+    pids: list[int]  # of what computes on it, without a desktop's programs
+    desktop_mib: int = 0  # how much memory a desktop may take, where it has one
+
+    @property
+    def is_busy(self) -> bool:
+        """In a container the driver lists no processes, so memory and load must tell."""
+        is_working = self.used_mib > WORKING_MIB and self.load_percent > WORKING_PERCENT
+        return is_working or self.used_mib > max(BUSY_MIB, self.desktop_mib)
 
 
-def _ask_driver(query: str, layout: str = "csv,noheader") -> list[str] | None:
+def _query(kind: str, fields: str, layout: str = "csv,noheader,nounits") -> list[list[str]] | None:
+    """The rows of nvidia-smi's answer, or None where it is missing or fails."""
+    program = shutil.which("nvidia-smi") or WSL_PROGRAM
     try:
-        command = ["nvidia-smi", query, f"--format={layout}"]
-        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=True)
+        answer = subprocess.run(
+            [program, f"--query-{kind}={fields}", f"--format={layout}"],
+            stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=20, check=True,
+        )  # fmt: skip
     except (OSError, subprocess.SubprocessError):
         return None
-    return answer.stdout.strip().splitlines()
+    return [[cell.strip() for cell in line.split(",")] for line in answer.stdout.splitlines() if line.strip()]
+
+
+def _gpu_rows(fields: str, layout: str = "csv,noheader,nounits") -> list[list[str]] | None:
+    """Warnings come among the rows, such as `WARNING: infoROM is corrupted at gpu 0000:3B:00.0`."""
+    if (rows := _query("gpu", fields, layout)) is None:
+        return None
+    return [row for row in rows if len(row) == fields.count(",") + 1 and not _WARNING.search(row[0])]
 
 
 def driver_gpus(fields: str = "name") -> list[str] | None:
     """A line for each GPU in the driver's order, or None where nvidia-smi is missing or fails."""
-    return _ask_driver(f"--query-gpu={fields}")
-
-
-def _rows(kind: str, *fields: str) -> list[list[str]] | None:
-    """Lines with another number of fields are warnings, which nvidia-smi prints among the rest."""
-    lines = _ask_driver(f"--query-{kind}={','.join(fields)}", "csv,noheader,nounits")
-    rows = ([cell.strip() for cell in line.split(",")] for line in lines or [])
-    return None if lines is None else [row for row in rows if len(row) == len(fields)]
+    rows = _gpu_rows(fields, "csv,noheader")
+    return None if rows is None else [", ".join(row) for row in rows]
 
 
 def _figure(text: str) -> int:
@@ -57,19 +75,26 @@ def _figure(text: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
+def _is_of_desktop(used_mib: str = "", program: str = "", *_: str) -> bool:
+    """Compositors, browsers and remote desktops keep a small compute context, which nvidia-smi lists like any job."""
+    is_named = bool(program) and not program.startswith("[")
+    return is_named and _figure(used_mib) <= BUSY_MIB and not _COMPUTES.search(os.path.basename(program.split()[0]))
+
+
 def driver_report() -> list[Card] | None:
     """Each GPU and what uses it, or None where nvidia-smi is missing or fails."""
-    cards = _rows("gpu", "index", "uuid", "memory.used", "utilization.gpu", "compute_mode", "mig.mode.current")
-    if cards is None:
+    if (rows := _gpu_rows("index,uuid,memory.used,utilization.gpu,compute_mode,mig.mode.current")) is None:
         return None
-    processes = _rows("compute-apps", "gpu_uuid", "pid") or []
-    return [
-        Card(
-            number, uuid, _figure(used), _figure(load), mode, mig == "Enabled",
-            [_figure(pid) for owner, pid in processes if owner == uuid],
-        )
-        for number, uuid, used, load, mode, mig in cards
-    ]  # fmt: skip
+    programs = [row for row in _query("compute-apps", "gpu_uuid,pid,used_memory,process_name") or [] if row[1:]]
+    displays = {uuid: (total, shown) for uuid, total, shown in _gpu_rows("uuid,memory.total,display_active") or []}
+    cards = []
+    for number, uuid, used, load, mode, mig in rows:
+        own = [row for row in programs if row[0] == uuid]
+        pids = [_figure(row[1]) for row in own if not _is_of_desktop(*row[2:])]
+        total, shown = displays.get(uuid, ("", ""))
+        desktop_mib = _figure(total) // 4 if shown == "Enabled" or len(pids) < len(own) else 0
+        cards.append(Card(number, uuid, _figure(used), _figure(load), mode, mig == "Enabled", pids, desktop_mib))
+    return cards
 
 
 def gpu_usage() -> list[str]:
@@ -84,9 +109,29 @@ def masked_gpus(environ: Mapping[str, str]) -> list[str] | None:
     return list(takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, split_list(environ[MASK])))
 
 
+def known_gpus(environ: Mapping[str, str]) -> list[str] | None:
+    """The mask's entries, or else the driver's numbers. None if neither says, and CUDA may still find some."""
+    if (masked := masked_gpus(environ)) is not None:
+        return masked
+    cards = driver_gpus()
+    return None if cards is None else [str(index) for index in range(len(cards))]
+
+
 def visible_gpus(environ: Mapping[str, str]) -> list[str]:
-    masked = masked_gpus(environ)
-    return [str(index) for index in range(len(driver_gpus() or []))] if masked is None else masked
+    return known_gpus(environ) or []
+
+
+def with_mask(environ: Mapping[str, str], devices: Sequence[str] | None) -> dict[str, str]:
+    """`environ` for a process that was dealt `devices`. With None it keeps the mask that it has, if any.
+
+    CUDA counts from the fastest model unless told otherwise, and a number must mean the card that nvidia-smi shows.
+    """
+    result = dict(environ)
+    if devices is not None:
+        result[MASK] = ",".join(devices)
+    if masked_gpus(result) and (ORDER not in result or MASK not in environ):
+        result[ORDER] = "PCI_BUS_ID"
+    return result
 
 
 def parse_auto(value: str | tuple[str, ...] | None) -> Auto | None:
