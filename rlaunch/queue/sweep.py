@@ -4,18 +4,18 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.queue.needs import sweep_of
-from rlaunch.queue.search_space import SEARCH_FORMAT, Search, Trials
+from rlaunch.queue.search_space import SEARCH_FORMAT, Search, Trials, as_settings
 from rlaunch.queue.store import queue_name
 from rlaunch.runs import home
 from rlaunch.runs.files import Record
@@ -181,6 +181,34 @@ def going_sweep_of(run: RunDir) -> SweepDir | None:
 def runs_named(name: str) -> list[RunDir]:
     """One run, or a sweep's."""
     return folder.runs() if (folder := named(name)) else [home.find_run(name)]
+
+
+def _differences(values: Sequence[Any], key: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
+    """Each dotted key under which the profiles, or these parts of them, are not all equal."""
+    if all(value == values[0] for value in values):
+        return
+    parts = [asdict(value) if isinstance(value, Struct) else value for value in values]
+    if all(isinstance(part, dict) for part in parts):
+        for name in dict.fromkeys(name for part in parts for name in part):
+            yield from _differences([part.get(name) for part in parts], f"{key}.{name}" if key else name)
+    else:
+        yield key, values
+
+
+def varying_settings(runs: Iterable[RunDir]) -> dict[str, dict[str, str]]:
+    """For each of these runs that a sweep made, by name, the settings in which that sweep's runs differ."""
+    known: dict[str, list[dict[str, str]]] = {}
+    found = {}
+    for run in runs:
+        with suppress(UserError, OSError, ValueError, IndexError):
+            if folder := existing(sweep_of(run) or ""):
+                if folder.name not in known:
+                    jobs = folder.read().jobs
+                    columns = [one for one in _differences(jobs) if "environ" not in one[0]]
+                    grid = [{key: str(values[index]) for key, values in columns} for index in range(len(jobs))]
+                    known[folder.name] = [as_settings(trial.drawn) for trial in folder.read_trials().trials] or grid
+                found[run.name] = known[folder.name][int(run.name.rpartition("-")[2]) - 1]
+    return found
 
 
 def forget(folder: SweepDir) -> None:
