@@ -48,7 +48,7 @@ Workers = Annotated[
     int | None, typer.Option("--workers", "--num-workers", "-w", min=1, max=1024, help="How many workers.")
 ]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Stop at this step, such as 2e6.")]
-Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Seed for weights, games and actions.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Seed for weights, environments and actions.")]
 Mode = Annotated[str | None, typer.Option("--mode", "-m", metavar="tmux|nohup|child|slurm", help="Where it runs.")]
 EnvId = Annotated[str | None, typer.Option("--env-id", "-e", metavar="ID", help="The environment.")]
 LogDir = Annotated[Path | None, typer.Option("--log-dir", "-l", metavar="DIR", help="Keep the run in DIR/NAME.")]
@@ -68,7 +68,8 @@ OnEnd = Annotated[
 Nodes = Annotated[int | None, typer.Option(min=1, max=1024, help="Slurm: how many nodes.")]
 Partition = Annotated[str | None, typer.Option(metavar="NAME", help="Slurm: the partition.")]
 Account = Annotated[str | None, typer.Option(metavar="NAME", help="Slurm: the account.")]
-TimeLimit = Annotated[str | None, typer.Option("--time", metavar="4:00:00", help="Slurm: requeue after this long.")]
+TimeLimit = Annotated[str | None, typer.Option(metavar="8h", help="Save and stop after this long.")]
+JobTime = Annotated[str | None, typer.Option("--time", metavar="4:00:00", help="Slurm: requeue after this long.")]
 GpusPerNode = Annotated[str | None, typer.Option(metavar="[TYPE:]N", help="Slurm: GPUs on each node.")]
 SlurmOptions = Annotated[
     list[str] | None, typer.Option("--slurm-option", metavar="OPTION", help="Slurm: for sbatch. Repeatable.")
@@ -99,6 +100,7 @@ class RunFlags:
 
     workers: Workers = None
     steps: Steps = None
+    time_limit: TimeLimit = None
     gpus: Gpus = None
     cpus: Cpus = None
     python: Python = None
@@ -107,7 +109,7 @@ class RunFlags:
     nodes: Nodes = None
     partition: Partition = None
     account: Account = None
-    time_limit: TimeLimit = None
+    job_time: JobTime = None
     gpus_per_node: GpusPerNode = None
     slurm_options: SlurmOptions = None
 
@@ -116,14 +118,15 @@ class RunFlags:
         from rlaunch.config.load import Override, flag_overrides
 
         values = {"nodes": self.nodes, "partition": self.partition, "account": self.account}
-        values |= {"time": self.time_limit, "gpus_per_node": self.gpus_per_node}
+        values |= {"time": self.job_time, "gpus_per_node": self.gpus_per_node}
         named = flag_overrides({f"--{name.replace('_', '-')}": (f"slurm.{name}", v) for name, v in values.items()})
         listed = Override("slurm.options", document.from_value(self.slurm_options, "--slurm-option"), "--slurm-option")
         return [*named, listed] if self.slurm_options else named
 
     def overrides(self, **more: object) -> list["Override"]:
         """`more` are the command's own flags, named after their profile keys."""
-        own = {name: getattr(self, name) for name in ("workers", "steps", "gpus", "cpus", "python", "on_end")}
+        names = ("workers", "steps", "time_limit", "gpus", "cpus", "python", "on_end")
+        own = {name: getattr(self, name) for name in names}
         return [*self.slurm_overrides(), *overrides(self.settings, **own, **more)]
 
 

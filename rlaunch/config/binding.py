@@ -13,6 +13,7 @@ import msgspec
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from rlaunch.common.errors import UserError, suggest
+from rlaunch.common.fields import Duration, seconds_in
 from rlaunch.config import document
 
 Key = tuple[str, ...]
@@ -38,6 +39,11 @@ def _is_section(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
+def _is_nested(node: Node) -> bool:
+    """YAML reads an unquoted {placeholder} as a mapping too."""
+    return isinstance(node, MappingNode) and not (node.flow_style and [v.value for _, v in node.value] == [""])
+
+
 def _read_scalar(text: str, kind: Any) -> Any:
     """`text` as the Python value that `kind` expects. Raises ValueError with what was expected."""
     bare, word = _bare(kind), text.strip().casefold()
@@ -51,8 +57,12 @@ def _read_scalar(text: str, kind: Any) -> Any:
             raise ValueError(f"expected true or false, got '{text}'.")
         return _BOOLEANS[word]
     value: Any = text
-    if bare in (int, float):
+    if kind == Duration and (seconds := seconds_in(word)) is not None:
+        value = seconds
+    elif bare in (int, float):
         if not (match := _NUMBER.fullmatch(word)):
+            if kind == Duration:
+                raise ValueError(f"expected seconds, or a time such as 90m, 8h, 2d or 1:30:00. Got '{text}'.")
             hint = " Write a point for decimals, and no commas." if "," in text else ""
             raise ValueError(f"expected a number, got '{text}'.{hint}")
         number = Decimal(match[1].replace("_", "")) * _MULTIPLIERS[match[2]]
@@ -150,7 +160,11 @@ class Binder:
                         first = document.where(seen[name])
                         self.refuse((*key, name), f"already has another value, at {first}. Keep one.")
                     seen[name] = value
-                    children.setdefault(name, []).append(value)
+                    if key[:1] == ("vars",) and _is_nested(value):  # `agent: {lr: 1}` is {vars.agent.lr}
+                        for inner, layers in self._children([value], (*key, name), fold_keys=False).items():
+                            children.setdefault(f"{name}.{inner}", []).extend(layers)
+                    else:
+                        children.setdefault(name, []).append(value)
         return children
 
     def _mapping(self, kind: Any, nodes: list[Node], key: Key) -> Any:

@@ -17,7 +17,7 @@ from rlaunch.config import document
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.checks import check_profile
 from rlaunch.config.formats import starter_kit
-from rlaunch.config.schema import Profile, Workers
+from rlaunch.config.schema import PROFILE_VERSION, Profile, Workers
 from rlaunch.config.task_change import task_change_notice
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.machine.gpus import visible_gpus
@@ -105,7 +105,7 @@ def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
     binder = Binder()
     profile = binder.bind(Profile, layers)
     check_profile(profile, binder)
-    return profile
+    return msgspec.structs.replace(profile, version=PROFILE_VERSION)
 
 
 @functools.cache

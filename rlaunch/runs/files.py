@@ -85,6 +85,12 @@ def try_lock(path: Path) -> IO[bytes] | None:
     return file
 
 
+def wait_for_lock(path: Path) -> IO[bytes]:
+    while not (lock := try_lock(path)):
+        time.sleep(0.05)
+    return lock
+
+
 class Record(Generic[T]):
     """A JSON file with one typed value. `upgrade` turns an object of an earlier format into today's."""
 

@@ -28,6 +28,12 @@ def manifest(stored: Stored) -> Stored:
     return stored
 
 
+def outcome(stored: Stored) -> Stored:
+    if "cause" not in stored and stored["state"] == "stopped" and "shutdown" in stored["reason"]:
+        return stored | {"cause": "shutdown"}
+    return stored
+
+
 # Where a run of format 1 kept each part of its private folder.
 _SECRETS_IN_RUN = {
     "environ.json": ".environ.json",
@@ -39,7 +45,7 @@ _SECRETS_IN_RUN = {
 
 def secret_in_run(run: Path, name: str) -> Path:
     """For a run that has no private folder yet."""
-    return run / _SECRETS_IN_RUN[name]
+    return run / _SECRETS_IN_RUN.get(name, f".{name}")
 
 
 def remove_secrets_in_run(run: Path) -> None:
@@ -80,6 +86,42 @@ def adopt_run(run: Path, by_path: bool = False) -> None:
             (run / ".unended").touch()
         if not (is_unended and _may_be_running(run, launch)):  # the keeper of that release still reads them
             remove_secrets_in_run(run)
+
+
+# Curves
+
+
+# Curves
+
+
+def curve_index(stored: Stored) -> Stored:
+    """In format 1 every series came from events, and printed returns were first written as events too."""
+    if stored.get("format", 1) != 1:
+        return stored
+    series = [one | {"kind": "printed"} if one["tag"].startswith("printed/return") else one for one in stored["series"]]
+    sources = {name: source for name, source in stored["sources"].items() if not name.startswith("tb/printed/")}
+    return stored | {"format": 2, "series": series, "sources": sources}
+
+
+def curves_without_store(run: Path, manifest: Stored, rows: list[Stored], to_go_on: bool) -> tuple[Stored, Stored]:
+    """The index, and each tag's (step, seconds, value), of a run that has only the `rows` of its metrics.jsonl.
+
+    Agents had no store before format 2, and scripts none in the first release. A script's events hold more than its
+    rows, so a run that is `to_go_on` reads them again if they are all there.
+    """
+    offsets = Record(run / "event-offsets.json", dict[str, int]).read() or {}
+    is_agent, tag = manifest["built_in"], manifest["return_tag"] or "return"
+    if to_go_on and not is_agent and all((run / name).exists() for name in offsets):
+        return {"sources": {name: {} for name in offsets}}, {}
+    counters = ("episodes", "updates", "steps_per_second") if is_agent else ()
+    points: Stored = {}
+    for row in rows:
+        values = {tag: row["mean_return"]} | row["scalars"] | {f"progress/{name}": row[name] for name in counters}
+        for name, value in values.items():
+            if value is not None:
+                points.setdefault(name, []).append((row["step"], row["seconds"], value))
+    sources = {name: {"offset": offset} for name, offset in offsets.items()}
+    return {"return_tag": tag, "holds_means": is_agent, "sources": sources}, points
 
 
 # The home

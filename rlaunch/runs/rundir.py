@@ -15,6 +15,7 @@ from rlaunch.runs.progress import ProgressRecord
 from rlaunch.runs.records import (
     RUN_FORMAT,
     BeforeResume,
+    Cause,
     EndState,
     Heartbeat,
     HeldOut,
@@ -24,6 +25,7 @@ from rlaunch.runs.records import (
     Outcome,
     Process,
     ProcessRecord,
+    Request,
     TmuxRecord,
     TraceRequest,
     Visits,
@@ -38,7 +40,7 @@ class RunDir:
         self.path, self.name = path, name or path.name
         self.manifest_file = Record(path / "run.json", Manifest, durable=True, upgrade=migrations.manifest)
         self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
-        self.outcome = Record(path / "outcome.json", Outcome)
+        self.outcome = Record(path / "outcome.json", Outcome, upgrade=migrations.outcome)
         self.progress = ProgressRecord(path / "progress.json")
         self.held_out = Record(path / "held-out.json", HeldOut)
         self.survey = Record(path / "environment.json", Survey)
@@ -48,9 +50,11 @@ class RunDir:
         self.batch_script = path / "job.sh"
         self.metrics = path / "metrics.jsonl"
         self.event_offsets = Record(path / "event-offsets.json", dict[str, int])
+        self.scalars = path / "scalars"
         self.checkpoints = path / "checkpoints"
         self.best_checkpoint = self.checkpoints / "best.pt"
         self.inherited_checkpoint = self.checkpoints / "inherited.pt"
+        self.replay = self.checkpoints / "replay.pt"
         self.events = path / "tb"
         self.clips = self.events / "clips"
         self.keeper_log = path / "logs" / "_keeper.log"
@@ -62,6 +66,8 @@ class RunDir:
         self.tmux = Record(self._state / "tmux.json", TmuxRecord)
         self.tmux_keys = self._state / "keys.tmux.conf"
         self.trace_request = Record(self._state / "trace-request.json", TraceRequest)
+        self.wrapper_state = Record(self._state / "wrappers.json", dict[str, Any])
+        self.written_files = self._state / "written"
         self.launch_lock = path / ".lock"
         self._reserve = self._state / "reserve"
 
@@ -89,6 +95,11 @@ class RunDir:
         return Record(self._private("notify.json"), dict[str, Any], private=True, durable=True)
 
     @property
+    def variables(self) -> Record[dict[str, str]]:
+        """The shell's variables that the code reads, for `rerun`."""
+        return Record(self._private("variables.json"), dict[str, str], private=True, durable=True)
+
+    @property
     def before_resume(self) -> Record[BeforeResume]:
         return Record(self._private("before-resume.json"), BeforeResume, private=True)
 
@@ -109,9 +120,11 @@ class RunDir:
     def spec(self, name: str) -> Record[Process]:
         return Record(self._private("launch") / f"{name}.spec.json", Process, private=True)
 
-    def seat(self, rank: int) -> Record[str]:
+    def membership(self, rank: int) -> Record[str]:
         """Changes whenever this synchronous worker needs its group formed anew."""
-        return Record(self._private("launch") / f"seat-{rank}.json", str)
+        return Record(self._private("launch") / f"membership-{rank}.json", str)
+
+    seat = membership
 
     def keyboard(self, name: str) -> Path:
         """A named pipe to the program's standard input."""
@@ -123,15 +136,23 @@ class RunDir:
     def heartbeat(self, name: str) -> Record[Heartbeat]:
         return Record(self._state / f"{name}.heartbeat.json", Heartbeat)
 
-    def pulse(self, name: str) -> Path:
+    def request(self, name: str) -> Record[Request]:
+        return Record(self._state / f"{name}.request.json", Request)
+
+    def supervisor_heartbeat(self, name: str) -> Path:
         """A file that the process's supervisor keeps touching."""
         return self._state / f"{name}.supervisor.pulse"
+
+    pulse = supervisor_heartbeat
 
     def visits(self, name: str) -> Record[Visits]:
         return Record(self.path / f"visits-{name}.json", Visits)
 
     def log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.log"
+
+    def printed_values(self, name: str, key: str) -> Path:
+        return self.path / "logs" / f"{name}.{key}.values"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:012d}.pt"
@@ -209,12 +230,23 @@ class RunDir:
         with suppress(OSError):
             self.unended_mark.unlink()
 
-    def end(self, state: EndState, reason: str, error: str | None = None, by_keyboard: bool = False) -> None:
+    def end(
+        self,
+        state: EndState,
+        reason: str,
+        error: str | None = None,
+        cause: Cause = Cause.OTHER,
+        by_keyboard: bool = False,
+    ) -> None:
         """Record why the run ends, unless that is known already. The keeper then stops everything."""
         with suppress(OSError):
             self._reserve.unlink(missing_ok=True)  # makes room for the record on a full disk
             if self.outcome.read() is None:
-                self.outcome.write(Outcome(state, reason, time.time(), error, by_keyboard))
+                self.outcome.write(Outcome(state, reason, time.time(), error, cause=cause))
 
     def end_on_full_disk(self) -> None:
-        self.end("failed", f"the disk that holds {self.path} is full. Free some space, then resume the run")
+        self.end(
+            "failed",
+            f"the disk that holds {self.path} is full. Free some space, then resume the run",
+            cause=Cause.DISK_FULL,
+        )

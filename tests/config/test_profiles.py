@@ -4,6 +4,7 @@ import pytest
 from harness import REPOSITORY
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import profile_with
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import load
@@ -97,7 +98,7 @@ def test_how_a_value_was_typed_changes_nothing(read, clean, old, new):
         (CLEAN, "  id", "\tid", "p.yaml:5: .*tab"),
         (CLEAN, "  id: CartPole-v1", "  batch: 3", "p.yaml:4: env: the key 'id' is missing"),
         (CLEAN, "8", "!!python/object/apply:os.system [true]", "tags"),
-        (CLEAN, "htop: false", "version: 2", "Upgrade"),
+        (CLEAN, "htop: false", "version: 3", "Upgrade"),
         (CLEAN, "htop: false", "extend: p.yaml", "p.yaml:3: extend"),
         (CLEAN, CLEAN, "", "expected lines"),
         (OWN, "[learner]", "[lerner]", r"p.yaml:6: processes.actor.after: .* 'learner'\?"),
@@ -200,3 +201,21 @@ def test_gpus_and_cores():
     for wrong in ("9000", "3-1", "a", ""):
         with pytest.raises(UserError, match="--cpus"):
             parse_cores(wrong)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("90m", 5400), ("1.5H", 5400), ("1h 30min", 5400), ("1:30:00", 5400), ("2d", 172_800)],
+)
+def test_a_time_is_written_in_seconds_or_with_a_unit(text, seconds):
+    assert profile_with("cartpole-a3c", f"time_limit={text}").time_limit == seconds
+
+
+def test_hours_and_minutes_are_not_guessed_from_two_numbers():
+    with pytest.raises(UserError, match="such as 90m"):
+        profile_with("cartpole-a3c", "time_limit=1:30")
+
+
+def test_a_name_under_vars_may_hold_dots(tmp_path):
+    (path := tmp_path / "p.yaml").write_text("vars: {agent: {lr: 1, n: 2}, a.b: 3}\nprocesses: {job: {command: x}}")
+    assert profile_with(path, "vars.agent.n=", "vars.a.b=-4").vars == {"agent.lr": "1", "agent.n": "", "a.b": "-4"}
