@@ -29,7 +29,7 @@ def main() -> None:
     for level in options.levels:
         endings: dict[str, list[tuple[int, bool, float, float]]] = {}
         for emulator in ("nes-py", "stable-retro"):
-            game = make_env(EnvSettings(f"mario-{level}", mario=MarioSettings(emulator)), [0]).games[0]
+            game = make_env(EnvSettings(f"mario-{level}", mario=MarioSettings(emulator)), [0]).envs[0]
             for seed in range(options.sequences):
                 game.reset()
                 began, score, length, over = time.process_time(), 0.0, 0, False

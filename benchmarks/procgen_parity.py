@@ -7,8 +7,8 @@ import tempfile
 import numpy as np
 from common import PEERS
 
-from rlaunch.envs.families import PROCGEN_SCORES
 from rlaunch.envs.make import make_env
+from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import EnvSettings, ProcgenSettings
 
 

@@ -5,23 +5,24 @@ from typing import Any
 
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
+from ale_py.env import AtariEnv
+from gymnasium.wrappers import MaxAndSkipObservation
 from PIL import Image
 
-from rlaunch.common.references import import_object
-from rlaunch.envs.atari_rules import MAX_FRAMES, Rules, atari_ids, parse_id
-from rlaunch.envs.base import Array, Game
-from rlaunch.envs.images import shrink
-from rlaunch.envs.observations import ImageReader, Observer
+from rlaunch.common.errors import UserError
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import Game
+from rlaunch.envs.observations import ImageReader, Observer, shrink
+from rlaunch.envs.protocols import MAX_FRAMES, kept_rows, parse_id
 from rlaunch.envs.settings import EnvSettings
 
-__all__ = ["MAX_FRAMES", "AtariGame", "Rules", "known_ids", "make_game", "make_gymnasium_env", "parse_id"]
-
 NOOP = 0
-known_ids = atari_ids
 
 
 class AtariGame(Game):
-    def __init__(self, rules: Rules, settings: EnvSettings, seed: int) -> None:
+    def __init__(self, _name: str, settings: EnvSettings, seed: int, _render: bool) -> None:
+        rules = parse_id(settings.id)
+        assert rules
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self._protocol = own = settings.atari
         # The emulator's own repeat is faster, but hides the frames within a step.
@@ -41,12 +42,15 @@ class AtariGame(Game):
         self._random = random.Random(seed)
         shape = (*self._ale.getScreenDims(), 3)
         self._screen, self._earlier = np.empty((2, *shape[: 3 if settings.colour else 2]), np.uint8)
-        rows = self._screen[slice(*settings.atari_rows)]
+        top, bottom = kept_rows(settings) or (0, shape[0])
+        if top >= shape[0]:
+            raise UserError(f"env.atari_rows: the screen of {settings.id} has {shape[0]} rows. Keep some of those.")
+        rows = self._screen[top:bottom]
         # It shares the screen's memory.
         self._playfield = None if settings.colour else Image.frombuffer("L", rows.shape[::-1], rows, "raw", "L", 0, 1)
         self._size, self._colour = settings.size, settings.colour
         reader = ImageReader(
-            shape=shape, axes="hwc", size=settings.size, rows=settings.atari_rows,
+            shape=shape, axes="hwc", size=settings.size, rows=(top, min(bottom, shape[0])),
             grey=None if settings.colour else "luminance",
         )  # fmt: skip
         self.observer, self._reader = Observer([reader]), reader
@@ -94,14 +98,8 @@ def make_gymnasium_env(_name: str, settings: EnvSettings) -> Any:
     assert rules
     skip = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
     pools = settings.atari.max_of_frames and isinstance(skip, int) and skip > 1
-    env = import_object("ale_py.env:AtariEnv")(
+    env = AtariEnv(
         rules.rom, frameskip=1 if pools else skip, repeat_action_probability=rules.sticky,
         max_num_frames_per_episode=MAX_FRAMES, **{"full_action_space": settings.atari.full_actions} | settings.options,
     )  # fmt: skip
-    return import_object("gymnasium.wrappers:MaxAndSkipObservation")(env, skip) if pools else env
-
-
-def make_game(_name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:
-    rules = parse_id(settings.id)
-    assert rules
-    return AtariGame(rules, settings, seed)
+    return MaxAndSkipObservation(env, skip) if pools else env

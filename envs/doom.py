@@ -15,9 +15,9 @@ import psutil
 import vizdoom
 from PIL import Image
 
-from rlaunch.envs.base import Array, EmulatedGame, Game
-from rlaunch.envs.images import shrink
-from rlaunch.envs.observations import ImageReader, Observer
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import EmulatedGame
+from rlaunch.envs.observations import ImageReader, Observer, shrink
 from rlaunch.envs.settings import EnvSettings
 
 REPEAT = 4
@@ -101,7 +101,7 @@ def floor_plan() -> FloorPlan:
 class DoomGame(EmulatedGame):
     actions = len(_ACTIONS)
 
-    def __init__(self, variant: str, settings: EnvSettings, seed: int) -> None:
+    def __init__(self, variant: str, settings: EnvSettings, seed: int, _render: bool) -> None:
         self._plan, self._engine = floor_plan(), start_engine(seed, colour=settings.colour)
         self._start, self._size, self._colour = STARTS.get(variant), settings.size, settings.colour
         screen = (self._engine.get_screen_height(), self._engine.get_screen_width(), *(3,) * settings.colour)
@@ -158,7 +158,3 @@ class DoomGame(EmulatedGame):
 
     def close(self) -> None:
         self._engine.close()
-
-
-def make_game(name: str, settings: EnvSettings, seed: int, _render: bool) -> Game:
-    return DoomGame(name, settings, seed)

@@ -1,10 +1,10 @@
-"""Any Gymnasium environment."""
+"""Gymnasium environments, and those of the `gym` package before it: making them, and stepping them in a batch."""
 
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from ctypes.util import find_library
 from functools import cache, partial
 from typing import Any
@@ -14,23 +14,100 @@ import numpy as np
 
 from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.references import import_object
-from rlaunch.envs import atari_rules, families, gym_spaces, old_gym, tasks
-from rlaunch.envs.base import Array, Game
+from rlaunch.envs import families, gym_spaces, protocols, tasks
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import Env, Game
 from rlaunch.envs.observations import GridReader, ImageReader
 from rlaunch.envs.settings import EnvSettings
+from rlaunch.envs.wrappers import StepTap, WrapperState, layers, own_reward_layer
 
 tasks.register()
 
 _PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.arange(256) > 0)[:, None]
+_ONE_AGENT = "The built-in agents control one: add a wrapper to env.wrappers that plays the others."
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
+    return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _is_old_env(env: object) -> bool:
+    """One of gym's, or one that kept gym's first interface when it was moved to Gymnasium's classes."""
+    if "gym" in sys.modules and isinstance(env, sys.modules["gym"].Env):
+        return True
+    return not isinstance(env, gymnasium.Wrapper) and not _takes_seed(env)
+
+
+def _has_info(result: Any) -> bool:
+    return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+
+
+def _mixed_interface(symptom: str) -> UserError:
+    return UserError(
+        f"This environment's {symptom}, as in the old gym package before version 0.26, but it is declared or wrapped "
+        "as a newer one. Let `reset` return (observation, info) and `step` return (observation, reward, terminated, "
+        "truncated, info). Or keep it a subclass of gym.Env, and name that class as `-e module:Class`."
+    )
+
+
+def _old_gym_registers(name: str) -> bool:
+    """Whether `gym` has been imported and knows this id."""
+    if "gym" not in sys.modules:
+        return False
+    registry = sys.modules["gym"].envs.registry
+    return name in getattr(registry, "env_specs", registry)
+
+
+class OldGymEnv(gymnasium.Env[Any, Any]):
+    """An environment of the `gym` package behind Gymnasium's interface. Its `step` may give five values or four."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = layer = env
+        while layer is not None:
+            if type(layer).__name__ == "PassiveEnvChecker":  # its checks use names that NumPy 2 has removed
+                layer.checked_reset = layer.checked_step = layer.checked_render = True
+            layer = vars(layer).get("env")
+        self.observation_space = gym_spaces.converted(env.observation_space)
+        self.action_space = gym_spaces.converted(env.action_space)
+        metadata = getattr(env, "metadata", None) or {}
+        self.metadata = {"render_modes": metadata.get("render_modes") or metadata.get("render.modes", [])}
+        self.render_mode = getattr(env, "render_mode", None)
+        self._takes_seed = _takes_seed(env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and not self._takes_seed and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        result = self.env.reset(seed=seed) if self._takes_seed and seed is not None else self.env.reset()
+        return result if _has_info(result) else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if len(result) == 5:
+            return result
+        observation, reward, done, info = result
+        truncated = bool(done and info.get("TimeLimit.truncated"))
+        return observation, reward, bool(done) and not truncated, truncated, info
+
+    def render(self) -> Any:
+        inner = getattr(self.env, "unwrapped", self.env)
+        if "mode" in inspect.signature(inner.render).parameters:
+            return np.asarray(inner.render(mode="rgb_array"))
+        inner.render_mode = "rgb_array"
+        return np.asarray(self.env.render())
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
 
 
 def _registered(name: str, env_id: str) -> str:
     """The id as Gymnasium spells it."""
-    if (name.casefold().startswith("ale/") or "-ram" in name.casefold()) and atari_rules.atari_roms():
+    if (name.casefold().startswith("ale/") or "-ram" in name.casefold()) and protocols.atari_roms():
         importlib.import_module("ale_py")  # which registers them
     spelt = {known.casefold(): known for known in gymnasium.registry}.get(name.casefold(), name)
     if spelt not in gymnasium.registry and not any(known.startswith(f"{spelt}-v") for known in gymnasium.registry):
-        known = {*gymnasium.registry, *families.known_ids(), *atari_rules.atari_ids()}
+        known = {*gymnasium.registry, *families.known_ids(), *protocols.atari_ids()}
         advice = suggest(name, known)
         if ":" not in env_id:
             advice += f" If a package registers it, write PACKAGE:{name}."
@@ -51,9 +128,28 @@ def _factory(env_id: str) -> Any:
     if module_name:
         if (factory := named_factory(env_id)) is not None:
             return factory
-        if old_gym.registers(name) and (module_name == "gym" or name not in gymnasium.registry):
-            return partial(old_gym.make, name)
+        if _old_gym_registers(name) and (module_name == "gym" or name not in gymnasium.registry):
+            return partial(sys.modules["gym"].make, name)
     return partial(gymnasium.make, _registered(name, env_id), disable_env_checker=True)
+
+
+def _require_single(env: Any, what: str) -> None:
+    """Refuses what is no environment for one agent, and says what it is."""
+    classes = {kind.__name__ for kind in type(env).__mro__}
+    if classes & {"VectorEnv", "VecEnv"} or (hasattr(env, "num_envs") and hasattr(env, "single_action_space")):
+        raise UserError(
+            f"'{what}' gives a vector environment ({type(env).__name__}). Name one that gives a single environment: "
+            "rlaunch steps env.batch copies of it in each worker."
+        )
+    if classes & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(getattr(env, "action_space", None)):
+        raise UserError(f"'{what}' gives a multi-agent environment ({type(env).__name__}). {_ONE_AGENT}")
+    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
+        raise UserError(
+            f"'{what}' gave a {type(env).__name__}, which is no environment: "
+            "one has observation_space, action_space, reset and step."
+        )
+    if isinstance(env.action_space, dict | list | tuple):
+        raise UserError(f"'{what}' has an action space for each of several agents, so it is multi-agent. {_ONE_AGENT}")
 
 
 def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -69,21 +165,23 @@ def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) 
     except TypeError as error:  # `gymnasium.make` takes any keyword, and hands it on
         if unknown := next((name for name in keywords if f"unexpected keyword argument '{name}'" in str(error)), None):
             raise UserError(f"'{what}' takes no keyword '{unknown}'. Correct it under {key}.") from None
+        if "must inherit from the gymnasium.Env" in str(error):
+            raise UserError(f"'{what}' registers no gymnasium.Env. Name its class as `module:Class`.") from None
         raise
-    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
-        raise UserError(
-            f"'{what}' gave a {type(env).__name__}, which is no environment: "
-            "one has observation_space, action_space, reset and step."
-        )
-    return old_gym.OldGymEnv(env) if old_gym.is_old_env(env) else env
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise UserError(f"{what} lacks a package. {error}") from None
+    except gymnasium.error.Error as error:
+        raise UserError(f"Gymnasium cannot make '{what}': {error}") from None
+    try:
+        _require_single(env, what)
+    except UserError:
+        return env  # a wrapper may yet make one of it
+    return OldGymEnv(env) if _is_old_env(env) else env
 
 
 def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
     make = partial(_call, env_id, "env.options", _factory(env_id))
-    try:
-        env = make(**options)
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise UserError(f"{env_id} lacks a package. {error}") from None
+    env = make(**options)
     modes = (getattr(env, "metadata", None) or {}).get("render_modes") or ()
     if not render or getattr(env, "render_mode", None) is not None or "rgb_array" not in modes:
         return env
@@ -96,20 +194,37 @@ def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
     return drawing
 
 
-def make_gymnasium_env(env_id: str, settings: EnvSettings, render: bool = False) -> Any:
-    """The environment inside its `env.wrappers`."""
-    env = _create(env_id, settings.options, render)
+def _wrapped(env: Any, settings: EnvSettings) -> Any:
+    what = settings.id
     for reference, keywords in settings.wrapper_calls():
-        env = _call(reference, "env.wrappers", import_object(reference), env, **keywords)
+        try:
+            env = _call(reference, "env.wrappers", import_object(reference), env, **keywords)
+        except (AssertionError, TypeError):  # Gymnasium's wrappers refuse other things than its environments so
+            _require_single(env, what)
+            raise
+        what = reference
+    _require_single(env, what)
     return env
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """The wrappers from the outside in, and then the environment."""
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
-    yield env
+def make_with_own_rewards(name: str, settings: EnvSettings, render: bool = False) -> tuple[Any, StepTap | None]:
+    """The environment inside its `env.wrappers`, and a tap on the task's own rewards where wrappers may change them."""
+    created = _create(name, settings.options, render)
+    source, tap = own_reward_layer(created), None
+    if settings.returns == "own" and (settings.wrappers or source is not created) and hasattr(source, "step"):
+        tap = StepTap(source)
+    env = _wrapped(created, settings)
+    try:
+        _require_single(created, name)
+    except UserError:  # a wrapper has made one agent's task of it, and so defines the rewards
+        if tap:
+            tap.remove()
+        return env, None
+    return env, tap
+
+
+def make_gymnasium_env(name: str, settings: EnvSettings) -> Any:
+    return _wrapped(_create(name, settings.options, render=False), settings)
 
 
 @cache
@@ -126,13 +241,22 @@ def _choose_mujoco_renderer() -> None:
         )
 
 
+def _only_number(value: Any) -> Any:
+    if np.size(value) != 1 or np.asarray(value).dtype == object:
+        raise UserError(
+            f"This environment's `step` gives {str(value)[:60]} where one number is due, as a multi-agent or "
+            "multi-objective one does. Add a wrapper to env.wrappers that gives one reward, and ends one episode."
+        )
+    return np.asarray(value).item()
+
+
 class GymGame(Game):
     def __init__(
-        self, settings: EnvSettings, seed: int, render: bool, name: str | None = None,
-        byte_grids: gym_spaces.ByteGrids | None = None,
-    ) -> None:  # fmt: skip
-        self._env = env = make_gymnasium_env(name or settings.id, settings, render)
-        observations, actions = old_gym.converted(env.observation_space), old_gym.converted(env.action_space)
+        self, name: str, settings: EnvSettings, seed: int, render: bool, byte_grids: gym_spaces.ByteGrids | None
+    ) -> None:
+        env, self._own_rewards = make_with_own_rewards(name, settings, render)
+        self.env = env
+        observations, actions = gym_spaces.converted(env.observation_space), gym_spaces.converted(env.action_space)
         self.action_space = gym_spaces.action_space(actions, settings.id)
         self.actions = self.action_space.outputs
         stacks = (layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.FrameStackObservation))
@@ -144,22 +268,31 @@ class GymGame(Game):
             space.seed(seed)
 
     def reset(self) -> Array:
-        result = self._env.reset(seed=self._seed)
+        if self._own_rewards:
+            self._own_rewards.total = 0.0
+        result = self.env.reset(seed=self._seed)
         if self._seed is not None:
-            if not old_gym.has_info(result):
-                raise old_gym.mixed_interface("`reset` gives no (observation, info) pair")
+            if not _has_info(result):
+                raise _mixed_interface("`reset` gives no (observation, info) pair")
             self._observer.check(result[0])
         self.observation, self._seed = result[0], None
         return self._observer.frame(self.observation)
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool]:
         try:
-            self.observation, reward, terminated, truncated, _ = self._env.step(action)
+            self.observation, reward, terminated, truncated, _ = self.env.step(action)
         except ValueError as error:
-            if old_gym.FOUR_VALUES in str(error):
-                raise old_gym.mixed_interface("`step` gives four values") from None
+            if "expected 5, got 4" in str(error):
+                raise _mixed_interface("`step` gives four values") from None
             raise
-        return self._observer.frame(self.observation), float(reward), bool(terminated), bool(truncated)
+        try:
+            reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
+        except (TypeError, ValueError):
+            reward, terminated, truncated = map(_only_number, (reward, terminated, truncated))
+        return self._observer.frame(self.observation), reward, terminated, truncated
+
+    def own_return(self) -> float | None:
+        return self._own_rewards.total if self._own_rewards else None
 
     def _observed_picture(self) -> Array:
         for reader in self._observer.readers:
@@ -172,14 +305,14 @@ class GymGame(Game):
         raise UserError("This environment draws no picture: it needs the render mode 'rgb_array'.")
 
     def render(self) -> Array:
-        if getattr(self._env, "render_mode", None) != "rgb_array":
+        if getattr(self.env, "render_mode", None) != "rgb_array":
             return self._observed_picture()
         if "mujoco" in sys.modules:
             _choose_mujoco_renderer()
-        return np.asarray(self._env.render())
+        return np.asarray(self.env.render())
 
     def frames_by_cell(self) -> list[list[Array | None]] | None:
-        for layer in layers(self._env):
+        for layer in layers(self.env):
             if hasattr(type(layer), "observations_by_cell"):
                 rows = layer.observations_by_cell()
                 return [[None if seen is None else self._observer.frame(seen).copy() for seen in row] for row in rows]
@@ -187,17 +320,24 @@ class GymGame(Game):
                 break  # the agent sees something else than the layers within this one give
         return None
 
-    def warnings(self) -> list[str]:
-        normalises = any(isinstance(layer, gymnasium.wrappers.NormalizeObservation) for layer in layers(self._env))
-        return normalises * [
-            "NormalizeObservation's statistics are not saved, so evaluation will see other numbers than training did. "
-            "Remove it: the agent normalises its observations."
-        ]
-
     def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+        if hasattr(self.env, "close"):
+            self.env.close()
 
 
-def make_game(name: str, settings: EnvSettings, seed: int, render: bool) -> Game:
-    return GymGame(settings, seed, render, name)
+class GymEnv(Env):
+    """A batch whose wrappers share what they learn, as one vector wrapper would."""
+
+    def __init__(
+        self, name: str, settings: EnvSettings, seeds: Sequence[int], augment: Callable[[Array], Array] | None, *,
+        render: bool, training: bool, state: dict[str, Any] | None, byte_grids: gym_spaces.ByteGrids | None = None,
+    ) -> None:  # fmt: skip
+        envs = [GymGame(name, settings, seed, render and slot == 0, byte_grids) for slot, seed in enumerate(seeds)]
+        self._wrappers = WrapperState([one.env for one in envs], state, training)
+        super().__init__(envs, settings.frames, settings.max_steps, augment)
+
+    def wrapper_state(self) -> dict[str, Any]:
+        return self._wrappers.read()
+
+    def wrapper_state_if_moved(self) -> dict[str, Any] | None:
+        return self._wrappers.read_if_due()

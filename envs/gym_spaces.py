@@ -1,5 +1,6 @@
 """What Gymnasium's spaces mean to an agent."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs.actions import ActionKind, ActionSpace
+from rlaunch.envs.base import ActionKind, ActionSpace
 from rlaunch.envs.observations import (
     ChoiceReader,
     FlatteningReader,
@@ -32,6 +33,26 @@ class ByteGrids:
 
     max_side: int = 16
     symbols: int = 256
+
+
+def converted(space: Any) -> Any:
+    """A space of the old `gym` package in Gymnasium's classes."""
+    if isinstance(space, spaces.Space) or "gym" not in sys.modules:
+        return space
+    old = sys.modules["gym"].spaces
+    if isinstance(space, old.Box):
+        return spaces.Box(space.low, space.high, space.shape, space.dtype.type)
+    if isinstance(space, old.Discrete):
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if isinstance(space, old.MultiDiscrete):
+        return spaces.MultiDiscrete(space.nvec)
+    if isinstance(space, old.MultiBinary):
+        return spaces.MultiBinary(space.n)
+    if isinstance(space, old.Tuple):
+        return spaces.Tuple(map(converted, space.spaces))
+    if isinstance(space, old.Dict):
+        return spaces.Dict([(key, converted(inner)) for key, inner in space.spaces.items()])
+    return spaces.Space()
 
 
 def action_space(space: Any, env_id: str) -> ActionSpace:
@@ -116,8 +137,8 @@ class _Rules:
         sides, (low, high) = [shape[axes.index(axis)] for axis in "hw"], _bounds(space)
         is_bytes, is_whole = space.dtype == np.uint8, not np.issubdtype(space.dtype, np.floating)
         if treatment != "grid" and is_whole and low >= 0 and high <= 255:
-            looks_pictured = is_bytes and high == 255 and max(sides) > self.byte_grids.max_side and min(sides) > 4
-            if treatment == "image" or looks_pictured:
+            is_picture = is_bytes and high == 255 and max(sides) > self.byte_grids.max_side and min(sides) > 4
+            if treatment == "image" or is_picture:
                 return self._image(key, shape, axes)
         symbols = int(high - low) + 1 if is_whole and high - low < 256 else 0
         symbols = self.byte_grids.symbols if symbols == 256 else symbols

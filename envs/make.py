@@ -1,19 +1,28 @@
-"""From a profile's `env` section to a batch of environments."""
+"""From a profile's `env` section to a batch of environments, and a survey of what the agent will see of them."""
 
 import os
 import random
-from collections.abc import Callable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.envs.augment import make_augmenter
-from rlaunch.envs.base import Env
-from rlaunch.envs.families import find_family, require_packages
+from rlaunch.envs.batch import Env
+from rlaunch.envs.families import Survey, find_family, require_packages
+from rlaunch.envs.observations import GridReader, ImageReader, Observer, Reader
 from rlaunch.envs.settings import EnvSettings
+
+SURVEY_STEPS = 300
+SURVEY_SECONDS = 2.0
+# Shrinking any large picture merges a few states that differ by a pixel.
+MAX_MERGED_SHARE = 0.1
+MAX_SYMBOL = 32
 
 
 def derive_seeds(count: int, *origin: int) -> list[int]:
@@ -21,23 +30,26 @@ def derive_seeds(count: int, *origin: int) -> list[int]:
     return np.random.SeedSequence(origin).generate_state(count).tolist()
 
 
-def _loaded(maker: Callable[..., Any] | str) -> Callable[..., Any]:
+def loaded(maker: Callable[..., Any] | str) -> Callable[..., Any]:
     return import_object(maker) if isinstance(maker, str) else maker
 
 
 def make_plain_env(settings: EnvSettings, options: dict[str, Any]) -> Any:
-    """A Gymnasium environment with its wrappers and none of rlaunch's preprocessing."""
     family, name = find_family(settings)
     if family.make_gymnasium is None:
         raise UserError(f"rlaunch plays {settings.id} without Gymnasium, so make its environment yourself.")
-    return _loaded(family.make_gymnasium)(name, replace(settings, options=settings.options | options))
+    return loaded(family.make_gymnasium)(
+        name, __import__("msgspec").structs.replace(settings, options=settings.options | options)
+    )  # noqa
 
 
 def make_env(
-    settings: EnvSettings, seeds: Sequence[int], render: bool = False, training: bool = False, seed_globals: bool = True
-) -> Env:
-    """One game for each seed. With `render`, the first can draw itself. Masks and noise are for `training` only.
+    settings: EnvSettings, seeds: Sequence[int], render: bool = False, training: bool = False,
+    seed_globals: bool = True, state: dict[str, Any] | None = None,
+) -> Env:  # fmt: skip
+    """One environment for each seed. With `render`, the first can draw itself.
 
+    `state` is an earlier `wrapper_state()`. Only in `training` does it change further, and do masks and noise apply.
     Many environments draw from Python's or NumPy's global generator, so the first seed seeds those too.
     """
     os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")  # or a process that has drawn with pygame ignores SIGTERM
@@ -56,13 +68,13 @@ def make_env(
     maker = family.make_batch or family.make_game
     if maker is None:
         raise UserError(f"The family '{family.name}' has no maker. Give it `make_game`.")
-    make = _loaded(maker)
+    make = loaded(maker)
     try:
         if family.make_batch:
-            env: Env = make(name, settings, seeds, augment)
+            env: Env = make(name, settings, seeds, augment, render=render, training=training, state=state)
         else:
-            games = [make(name, settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
-            env = Env(games, settings.frames, settings.max_steps, augment)
+            envs = [make(name, settings, seed, render and slot == 0) for slot, seed in enumerate(seeds)]
+            env = Env(envs, settings.frames, settings.max_steps, augment)
     except ModuleNotFoundError as error:
         fix = "Install it, or work in the folder that holds it."
         if error.name == "gym":
@@ -72,3 +84,73 @@ def make_env(
     if training and settings.stagger:
         env.stagger(settings.stagger)
     return env
+
+
+def _summary(env: Env) -> str:
+    shape = (*env.spaces.shape[:-1], env.spaces.shape[-1] // env.frames)
+    observer = env.observer or Observer([Reader(shape=shape)])
+    text = f"The agent sees {observer.describe()}" + f", in a stack of the last {env.frames}" * (env.frames > 1)
+    text += f", and takes {env.spaces.describe_actions()}."
+    if observer.left_out:
+        text += f" Left out, as text or of no fixed size: {', '.join(part.name for part in observer.left_out)}."
+    return text
+
+
+def _fingerprint(value: Any) -> Hashable:
+    return hash(value.tobytes() if isinstance(value, np.ndarray) else repr(value))
+
+
+def _sample(env: Env, observer: Observer) -> dict[Reader, list[Any]]:
+    """For each part that loses something, the distinct values that random play gives."""
+    lossy = [reader for reader in observer.readers if isinstance(reader, ImageReader | GridReader)]
+    seen: dict[Reader, dict[Hashable, Any]] = defaultdict(dict)
+    generator, deadline, first = np.random.default_rng(0), time.monotonic() + SURVEY_SECONDS, env.envs[0]
+    for step in range(SURVEY_STEPS if lossy or observer.left_out else 0):
+        if step % 30 == 29 and observer.left_out:  # text tends to change only between episodes
+            first.reset()
+        env.step(env.spaces.random_actions(generator, len(env.envs)))
+        for reader in (*lossy, *observer.left_out):
+            value = reader.pick(first.observation)
+            seen[reader][_fingerprint(value)] = value.copy() if isinstance(value, np.ndarray) else value
+        if time.monotonic() > deadline:
+            break
+    return {reader: list(values.values()) for reader, values in seen.items()}
+
+
+def _image_warning(reader: ImageReader, values: list[Any]) -> str | None:
+    def count_after(candidate: ImageReader) -> int:
+        return len({_fingerprint(candidate.read(value)) for value in values})
+
+    label = f"'{reader.name}'" if reader.key else "the image"
+    kept, enough = count_after(reader), (1 - MAX_MERGED_SHARE) * len(values)
+    if kept >= enough:
+        return None
+    if max(np.max(value) for value in values) < MAX_SYMBOL:
+        fix = "Its values are all small, like symbols: `--set env.observations=grid` keeps them as they are."
+    elif reader.grey and count_after(replace(reader, grey=None)) >= enough:
+        fix = "They differ in colour, and the image is made grey: add `--set env.colour=true`."
+    else:
+        fix = "They differ in detail that is lost in resizing: raise env.size, or add `--set env.observations=grid`."
+    return (
+        f"Preprocessing makes different states equal: {len(values)} states of {label} reach the agent as {kept}. {fix}"
+    )
+
+
+def survey(env: Env) -> Survey:
+    """This may play `env` at random for a moment."""
+    warnings = list[str]()
+    samples = _sample(env, env.observer) if env.observer and env.envs[0].observation is not None else {}
+    for reader, values in samples.items():
+        if isinstance(reader, ImageReader):
+            warnings += filter(None, [_image_warning(reader, values)])
+        elif isinstance(reader, GridReader):
+            warnings += any(map(reader.clips, values)) * [
+                f"Preprocessing makes different states equal: {reader.name or 'the grid'} holds values outside the "
+                "bounds of its space, which are clipped. Correct the bounds, or add `--set env.observations=vector`."
+            ]
+        elif len(values) > 1:
+            warnings.append(
+                f"Preprocessing makes different states equal: '{reader.name}' changes, and the agent does not see it. "
+                "If the task depends on it, add a wrapper to env.wrappers that turns it into numbers."
+            )
+    return Survey(summary=_summary(env), warnings=warnings, metrics=list(env.metrics))

@@ -12,10 +12,10 @@ from minigrid.core.grid import Grid
 from minigrid.minigrid_env import MiniGridEnv
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs.base import Array, Game
-from rlaunch.envs.gym import GymGame
+from rlaunch.envs import gym
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import Env
 from rlaunch.envs.gym_spaces import ByteGrids
-from rlaunch.envs.settings import EnvSettings
 
 MAX_SIDE = 32  # the largest map is 25 cells a side, and the smallest picture 40 pixels
 
@@ -75,6 +75,6 @@ class MapPixels(gymnasium.Wrapper[Array, Any, Any, Any]):
         return self._observe(action == Actions.toggle), *outcome  # type: ignore[return-value]
 
 
-def make_game(name: str, settings: EnvSettings, seed: int, render: bool) -> Game:
+def make_batch(*arguments: Any, **keywords: Any) -> Env:
     warnings.filterwarnings("ignore", ".*passed to `ReseedWrapper.reset`")  # to ignore our seed is what it is for
-    return GymGame(settings, seed, render, name, ByteGrids(MAX_SIDE, symbols=len(OBJECT_TO_IDX)))
+    return gym.GymEnv(*arguments, **keywords, byte_grids=ByteGrids(MAX_SIDE, symbols=len(OBJECT_TO_IDX)))

@@ -1,4 +1,4 @@
-"""From what an environment returns to the frame that an agent sees. play/preprocessing.py does the same in torch."""
+"""From what an environment returns to the frame that an agent sees. play/export.py does the same in torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,21 @@ from PIL import Image
 
 from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Part, count_of, sides
-from rlaunch.envs.images import shrink
 
 Key = tuple[str | int, ...]
+
+
+def shrink(image: Image.Image, size: tuple[int, int], colour: bool = False) -> Array:
+    """A frame as `[height, width, 1]` grey or `[height, width, 3]`, each pixel the mean of the area that it covers."""
+    if image.mode != (mode := "RGB" if colour else "L"):
+        image = image.convert(mode)
+    height, width = size
+    if image.height % height == 0 and image.width % width == 0:
+        image = image.reduce((image.width // width, image.height // height))  # twice as fast as resize
+    else:
+        # Each pass rounds, and left to itself Pillow orders the two by the shape and by its own version.
+        image = image.resize((width, image.height), Image.Resampling.BOX).resize((width, height), Image.Resampling.BOX)
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,8 +192,8 @@ class ImageReader(PlaneReader):
         if self.rows and self.rows != (0, self.length("h")):
             source = f"rows {self.rows[0]} to {self.rows[1]} of {source}"
         seen = self.part.shape
-        look = "grey" if self.grey or self.length("c") == 1 else "colour" if self.length("c") == 3 else ""
-        text = f"{sides(seen)} {look} image" if look else f"{sides(seen)} image of {seen[2]} channels"
+        tone = "grey" if self.grey or self.length("c") == 1 else "colour" if self.length("c") == 3 else ""
+        text = f"{sides(seen)} {tone} image" if tone else f"{sides(seen)} image of {seen[2]} channels"
         if self.length("n") > 1:
             text = f"a stack of {count_of(self.length('n'), 'frame')}, each {text}"
         return text if source == f"{seen[0]}x{seen[1]}" else f"{text} (from {source})"

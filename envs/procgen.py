@@ -8,14 +8,15 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs.base import Array, Env, Game, Step
+from rlaunch.envs.base import Array, Step
+from rlaunch.envs.batch import Env, Game
 from rlaunch.envs.settings import EnvSettings
 
 _QT_FIX = "On Debian or Ubuntu: sudo apt install libqt5gui5"
 
 
 class _Slot(Game):
-    """One game's share of the pool's latest step."""
+    """One environment's share of the pool's latest step."""
 
     actions = 15
 
@@ -54,8 +55,9 @@ def _make_pool(game: str, settings: EnvSettings, seeds: Sequence[int]) -> Any:
 
 class ProcgenEnv(Env):
     def __init__(
-        self, game: str, settings: EnvSettings, seeds: Sequence[int], augment: Callable[[Array], Array] | None
-    ) -> None:
+        self, game: str, settings: EnvSettings, seeds: Sequence[int], augment: Callable[[Array], Array] | None,
+        **_: Any,
+    ) -> None:  # fmt: skip
         self._pool = _make_pool(game, settings, seeds)
         self._slots = [_Slot(self._pool, index) for index in range(len(seeds))]
         super().__init__(self._slots, settings.frames, settings.max_steps, augment)

@@ -16,8 +16,7 @@ import msgspec
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import public_settings
 from rlaunch.doctor.check import Check, fail, ok, warn
-from rlaunch.envs.families import family_to_plan_for
-from rlaunch.envs.family import Survey
+from rlaunch.envs.families import Survey, family_to_plan_for
 from rlaunch.launch.agent_packages import AGENT_PACKAGES
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.marks import RUN_MARK

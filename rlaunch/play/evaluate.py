@@ -26,7 +26,7 @@ DEFAULT_INTERVAL = 1000
 @torch.inference_mode()
 def play_quotas(player: Player, count: int) -> list[Episode]:
     """Each game owes a fixed number of episodes. Taking the first `count` to end would favour short ones."""
-    batch = len(player.env.games)
+    batch = len(player.env.envs)
     owed = [len(range(slot, count, batch)) for slot in range(batch)]
     episodes = []
     while any(owed):

@@ -7,7 +7,8 @@ from torch.nn.functional import cosine_similarity
 
 from rlaunch.algos.agent import Agent, State
 from rlaunch.algos.feudal import FeUdal, FeudalState
-from rlaunch.envs.base import Array, Env
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import Env
 
 YELLOW = (255, 210, 0)
 MAX_OPACITY = 0.8
@@ -19,7 +20,7 @@ def goal_cosines(agent: Agent, env: Env, after: State) -> Array | None:
 
     It is 0 where the agent cannot stand, and None unless the agent is FeUdal and the game has a map.
     """
-    if not isinstance(agent, FeUdal) or (rows := env.games[0].frames_by_cell()) is None:
+    if not isinstance(agent, FeUdal) or (rows := env.envs[0].frames_by_cell()) is None:
         return None
     is_floor = np.array([[frame is not None for frame in row] for row in rows])
     stacks = [np.tile(frame, env.frames) for row in rows for frame in row if frame is not None]

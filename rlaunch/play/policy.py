@@ -9,7 +9,8 @@ import torch
 from rlaunch.algos.agent import Agent
 from rlaunch.common.errors import UserError
 from rlaunch.envs.augment import make_augmenter
-from rlaunch.envs.base import Array, Env, drop_oldest_frame
+from rlaunch.envs.base import Array, drop_oldest_frame
+from rlaunch.envs.batch import Env
 from rlaunch.envs.make import make_env, make_plain_env
 from rlaunch.envs.observations import Observer, Reader
 from rlaunch.play.trained import PlayOptions, Trained

@@ -14,7 +14,7 @@ from rlaunch.algos.agent import Agent
 from rlaunch.algos.make import make_agent
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
-from rlaunch.envs.base import Env
+from rlaunch.envs.batch import Env
 from rlaunch.envs.make import make_env
 from rlaunch.envs.settings import as_trained
 from rlaunch.play.vetting import Vetting

@@ -17,8 +17,7 @@ from typing import Any
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.common.errors import UserError
-from rlaunch.envs.families import find_family
-from rlaunch.envs.family import Family
+from rlaunch.envs.families import Family, find_family
 from rlaunch.envs.settings import EnvSettings
 from rlaunch.runs.rundir import RunDir
 

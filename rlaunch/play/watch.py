@@ -42,7 +42,7 @@ def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
         title = f"{printable(run.path.name)} at step {trained.saved.tally.step:,}  episode {number + 1}"
         score, over = 0.0, False
         while not over:
-            picture = player.env.games[0].render()
+            picture = player.env.envs[0].render()
             with torch.inference_mode():
                 choice = player.choose()
                 cosines = goal_map.goal_cosines(player.agent, player.env, choice.state)

@@ -7,20 +7,17 @@ import pytest
 from harness import LEAN
 from PIL import Image
 
-from rlaunch.envs.atari_rules import atari_roms
-from rlaunch.envs.atari_scores import RANDOM_AND_HUMAN
 from rlaunch.envs.families import normalised_score, protocol_of
-from rlaunch.envs.images import shrink
 from rlaunch.envs.make import make_env, make_plain_env
+from rlaunch.envs.observations import shrink
+from rlaunch.envs.protocols import RANDOM_AND_HUMAN, atari_roms
 from rlaunch.envs.settings import AtariSettings, EnvSettings
 
 gymnasium.register_envs(ale_py)
 
 
 def whole_screen(env_id, colour=False, **protocol):
-    return EnvSettings(
-        env_id, size=(70, 80), frames=1, atari_rows=(0, 210), colour=colour, atari=AtariSettings(**protocol)
-    )
+    return EnvSettings(env_id, size=(70, 80), frames=1, colour=colour, atari=AtariSettings(**protocol))
 
 
 @pytest.mark.parametrize("colour", [False, True])
@@ -51,7 +48,7 @@ def test_the_gymnasium_environment_of_a_trained_policy_has_the_same_frames_and_a
 
 def test_a_game_starts_after_a_seeded_number_of_no_op_frames():
     def starts(seed):
-        game = make_env(whole_screen("ALE/Breakout-v5", noop_starts=4), [seed]).games[0]
+        game = make_env(whole_screen("ALE/Breakout-v5", noop_starts=4), [seed]).envs[0]
         return [game.reset() is not None and game._ale.getEpisodeFrameNumber() for _ in range(25)]
 
     assert set(starts(0)) == {1, 2, 3, 4} and starts(0) == starts(0) != starts(1)
@@ -76,7 +73,7 @@ def test_human_normalised_scores_cover_the_57_games():
 
 
 def test_the_protocol_is_named():
-    assert protocol_of(EnvSettings("Pong-v4", max_steps=1000)) == (
+    assert protocol_of(EnvSettings("Pong-v4", max_steps=1000, atari_rows="pong-playfield")) == (
         "no sticky actions, no no-op starts, the minimal action set, an action repeat of 2 to 4, a cropped screen, "
         "games cut off at 1,000 steps"
     )

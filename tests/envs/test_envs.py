@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs.atari import Rules, parse_id
-from rlaunch.envs.base import Env, Game
-from rlaunch.envs.images import shrink
+from rlaunch.envs.batch import Env, Game
 from rlaunch.envs.make import make_env
+from rlaunch.envs.observations import shrink
+from rlaunch.envs.protocols import Rules, parse_id
 from rlaunch.envs.settings import EnvSettings
 
 gymnasium.register_envs(ale_py)
@@ -31,7 +31,7 @@ def test_atari_ids(env_id, rules):
 
 
 def test_pong_plays_as_gymnasiums_own_does():
-    ours = make_env(EnvSettings("PongDeterministic-v4"), [0])
+    ours = make_env(EnvSettings("PongDeterministic-v4", atari_rows="pong-playfield"), [0])
     theirs = gymnasium.make("ALE/Pong-v5", repeat_action_probability=0, obs_type="grayscale")
     theirs.reset(seed=0)
     theirs.reset()

@@ -14,9 +14,9 @@ from harness import eventually
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs import families
 from rlaunch.envs.augment import make_augmenter, robot_columns
 from rlaunch.envs.make import make_env
+from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings, as_trained
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.rollout.visits import VisitKeeper
@@ -26,7 +26,7 @@ LEFT, STAY, RIGHT = 1, 4, 7
 
 
 def play(env, actions):
-    return [episode for action in actions for episode in env.step([action] * len(env.games)).episodes]
+    return [episode for action in actions for episode in env.step([action] * len(env.envs)).episodes]
 
 
 def procgen(game, seeds, augment="none", **options):
@@ -37,7 +37,7 @@ def procgen(game, seeds, augment="none", **options):
 def test_doom_always_starts_where_the_paper_does(name, pose):
     env = make_env(EnvSettings(name, max_steps=10), [1])
     for _ in range(3):
-        assert env.games[0].pose() == pytest.approx(pose, abs=0.01)
+        assert env.envs[0].pose() == pytest.approx(pose, abs=0.01)
         (episode,) = play(env, [0] * 10)
     env.close()
     assert episode.facts["cells"] >= 3 and episode.facts["success"] == 0
@@ -45,7 +45,7 @@ def test_doom_always_starts_where_the_paper_does(name, pose):
 
 def test_doom_dense_starts_anywhere_and_ends_at_the_goal_or_in_525_steps():
     env = make_env(EnvSettings("doom-dense"), [1])
-    game = env.games[0]
+    game = env.envs[0]
     assert len({(game.reset(), game.pose()[:2])[1] for _ in range(30)}) > 8
     (timed_out,) = play(env, [3] * 525)
     game._start = (1040, -280, 270)
@@ -61,10 +61,10 @@ def test_dooms_map_share_goes_on_in_the_games_of_a_later_worker(tmp_path, monkey
     record, shares = RunDir(tmp_path).visits("worker-0"), []
     for actions in ([0] * 10 + [1] * 6 + [0] * 20, []):
         with closing(make_env(EnvSettings("doom-sparse"), [0])) as env:
-            keeper, first = VisitKeeper(record, env.games), env.games[0].facts()["map_share"]
+            keeper, first = VisitKeeper(record, env.envs), env.envs[0].facts()["map_share"]
             play(env, actions)
             keeper.save_if_due()
-            shares += [first, env.games[0].facts()["map_share"]]
+            shares += [first, env.envs[0].facts()["map_share"]]
     assert shares[0] < shares[1] == shares[2]
 
 
@@ -102,7 +102,7 @@ def test_marios_games_share_one_core_without_disturbing_each_other():
 
 
 def test_a_game_stepped_alone_gives_the_frames_and_rewards_that_it_gives_in_a_batch():
-    batch, alone = mario("1-1", "stable-retro"), mario("1-1", "stable-retro").games[0]
+    batch, alone = mario("1-1", "stable-retro"), mario("1-1", "stable-retro").envs[0]
     for action in [10, 11, 13] * 4:
         step, (frame, reward, over, cut) = batch.step([action]), alone.step(action)
         assert (step.observations[0, ..., -1:] == frame).all()
@@ -146,7 +146,7 @@ def test_a_curious_doom_run_shows_its_map_and_leaves_no_engine_or_file(cli):
     assert cli.json("eval", "--episodes", 1)["metrics"]["rooms"] >= 1
 
 
-@pytest.mark.parametrize("game", families.PROCGEN_SCORES)
+@pytest.mark.parametrize("game", PROCGEN_SCORES)
 def test_every_procgen_game_plays(game):
     env = procgen(game, [0])
     first = env.observations.copy()
@@ -157,7 +157,7 @@ def test_every_procgen_game_plays(game):
 def test_procgen_repeats_with_a_seed_and_keeps_to_its_levels():
     def first_frames(seed, **options):
         env = procgen("maze", [seed], **options)
-        return [env.games[0].reset().tobytes() for _ in range(12)]
+        return [env.envs[0].reset().tobytes() for _ in range(12)]
 
     assert first_frames(1) == first_frames(1) != first_frames(2)
     two = set(first_frames(1, num_levels=2, start_level=5))

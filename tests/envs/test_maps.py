@@ -41,14 +41,14 @@ def test_map_pixels_refuse_another_task():
 )
 def test_the_frame_from_the_agents_own_cell_is_what_it_sees(settings, cells):
     env = make_env(settings, [0])
-    rows = env.games[0].frames_by_cell()
+    rows = env.envs[0].frames_by_cell()
     assert len(rows) == len(rows[0]) == cells and all(frame is None for frame in rows[0])
     assert np.array_equal(rows[1][1], env.observations[0]) and not np.array_equal(rows[1][2], rows[1][1])
 
 
 def test_a_wrapper_that_changes_the_observations_hides_the_map():
     settings = EnvSettings("rlaunch/FourRooms-v0", wrappers=("gymnasium.wrappers:NormalizeObservation",))
-    assert make_env(settings, [0]).games[0].frames_by_cell() is None
+    assert make_env(settings, [0]).envs[0].frames_by_cell() is None
 
 
 def test_the_only_way_through_the_four_rooms_leads_right_down_and_left():

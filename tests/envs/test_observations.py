@@ -12,9 +12,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from rlaunch.common.errors import UserError
 from rlaunch.config.load import load_profile, locate, parse_assignment
 from rlaunch.envs.base import Part
-from rlaunch.envs.make import make_env
+from rlaunch.envs.make import make_env, survey
 from rlaunch.envs.settings import EnvSettings, as_trained
-from rlaunch.envs.survey import survey
 
 RED, GREEN = (200, 0, 0), (0, 102, 0)  # equally bright
 
@@ -150,12 +149,12 @@ def test_an_observation_that_belies_its_space_is_explained(make):
 
 
 def test_a_factory_needs_no_render_mode_and_an_environment_no_render_modes(make):
-    assert make(lambda: gymnasium.make("CartPole-v1"), render=True).games[0].render().shape == (400, 600, 3)
+    assert make(lambda: gymnasium.make("CartPole-v1"), render=True).envs[0].render().shape == (400, 600, 3)
 
     class Bare(Shows):
         metadata = {}
 
-    assert make(lambda: Bare(Box(0, 3, (4, 5), np.uint8)), render=True).games[0].render().shape == (4, 5, 3)
+    assert make(lambda: Bare(Box(0, 3, (4, 5), np.uint8)), render=True).envs[0].render().shape == (4, 5, 3)
 
 
 def test_the_seed_reaches_the_global_generators(make):

@@ -10,7 +10,7 @@ import signal
 from rlaunch.envs.make import make_env
 from rlaunch.envs.settings import EnvSettings
 env = make_env(EnvSettings(id="CartPole-v1"), [0], render=True)
-env.games[0].render()
+env.envs[0].render()
 signal.raise_signal(signal.SIGTERM)
 """
 

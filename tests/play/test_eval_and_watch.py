@@ -10,7 +10,7 @@ from PIL import Image
 
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
-from rlaunch.envs.base import Env, Game
+from rlaunch.envs.batch import Env, Game
 from rlaunch.launch.executors.tmux_server import TmuxServer
 from rlaunch.play.evaluate import play_quotas
 from rlaunch.train.rollout.player import Player

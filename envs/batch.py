@@ -1,0 +1,176 @@
+"""The batch of environments that an agent is trained on, and the interface of each one in it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlaunch.envs.base import ActionSpace, Array, Episode, Spaces, Step
+from rlaunch.envs.observations import Observer
+
+
+class Game:
+    """One environment in a batch. Its frames are `[height, width, channels]` or `[features]`."""
+
+    actions: int
+    action_space: ActionSpace | None = None  # for actions other than 0 to `actions` - 1
+    observer: Observer | None = None  # what makes a frame of an observation, where the two differ
+    observation: Any = None  # the latest one before that; where this is None, `render` gives it
+    lost_life = False  # whether learning is to take the latest step as an episode's last, though it goes on
+
+    def reset(self) -> Array:
+        raise NotImplementedError
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool]:
+        """The frame, the reward, whether the episode terminated, and whether it was truncated."""
+        raise NotImplementedError
+
+    def render(self) -> Array:
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, float]:
+        """About the episode that has just ended."""
+        return {}
+
+    def visits(self) -> Array | None:
+        """Steps spent so far in each cell of the environment's map, with -1 where there is no floor."""
+        return None
+
+    def add_visits(self, earlier: Array) -> None:
+        """Takes over the `visits` of the environment that it replaces, after a restart or a resume."""
+
+    def frames_by_cell(self) -> list[list[Array | None]] | None:
+        """Where it draws a whole map: the frame from each cell, by rows, or None where there is no floor."""
+        return None
+
+    def own_return(self) -> float | None:
+        """The episode's return so far, where wrappers may have changed the rewards that `step` gives."""
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+class EmulatedGame(Game):
+    """Its emulator would push Python out of the cache, so a batch emulates first and draws afterwards."""
+
+    def emulate(self, action: Any) -> tuple[float, bool, bool]:
+        """All of `step` but the frame."""
+        raise NotImplementedError
+
+    def frame(self) -> Array:
+        raise NotImplementedError
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool]:
+        outcome = self.emulate(action)
+        return self.frame(), *outcome
+
+
+def _stepped(envs: Sequence[Any], actions: Sequence[Any]) -> Iterator[tuple[Array, float, bool, bool]]:
+    if not isinstance(envs[0], EmulatedGame):
+        return (env.step(action) for env, action in zip(envs, actions, strict=True))
+    outcomes = [env.emulate(action) for env, action in zip(envs, actions, strict=True)]
+    return ((env.frame(), *outcome) for env, outcome in zip(envs, outcomes, strict=True))
+
+
+def drop_oldest_frame(stack: Array, width: int) -> None:
+    """Makes room for a new frame in the last `width` places of the last axis."""
+    if width > 16:
+        stack[..., :-width] = stack[..., width:]
+        return
+    # One channel at a time: numpy is slow when its innermost loop is a few bytes long.
+    for channel in range(stack.shape[-1] - width):
+        stack[..., channel] = stack[..., channel + width]
+
+
+class Env:
+    """Steps a batch of environments, stacks their frames and keeps each episode's return.
+
+    Observations come in one array that the next step overwrites.
+    """
+
+    metrics: tuple[str, ...] = ()  # the keys of its episodes' `facts`
+
+    def __init__(
+        self,
+        envs: Sequence[Game],
+        frames: int,
+        max_steps: int | None = None,
+        augment: Callable[[Array], Array] | None = None,
+    ) -> None:
+        self.envs, self._max_steps, self._augment = envs, max_steps, augment
+        self.games = envs  # TEMPORARY
+        first = [env.reset() for env in envs]
+        self.frame_shape, self._width = first[0].shape, first[0].shape[-1]
+        self.observer = observer = envs[0].observer
+        self.frames = frames if (observer.wants_frames if observer else first[0].ndim == 3) else 1
+        self._stack = np.stack([np.tile(frame, self.frames) for frame in first])
+        self.observations = augment(self._stack) if augment else self._stack
+        self.action_space = own = envs[0].action_space or ActionSpace.discrete(envs[0].actions)
+        choices = own.choices if own.kind == "multi_discrete" else ()
+        self.spaces = Spaces(
+            self.observations.shape[1:], own.outputs, own.kind, choices, observer.parts if observer else ()
+        )
+        self._scores = [0.0] * len(envs)
+        self._lengths = [0] * len(envs)
+        self._first_cuts = [0] * len(envs)
+
+    def stagger(self, steps: int) -> None:
+        """Cuts first episodes off at even spaces within `steps`, and reports no score for those.
+
+        Episodes of one length would otherwise stay in step, and each batch would show one part of them.
+        """
+        self._first_cuts = [steps * slot // len(self.envs) for slot in range(len(self.envs))]
+
+    def step(self, actions: Sequence[Any] | Array) -> Step:
+        """`actions` are `[batch, *spaces.action_shape]`."""
+        count, stack = len(self.envs), self._stack
+        rewards = np.empty(count, np.float32)
+        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
+        episodes, finals = [], {}
+        if self.frames > 1:
+            drop_oldest_frame(stack, self._width)
+        for slot, (frame, reward, over, cut_short) in enumerate(_stepped(self.envs, self.action_space.native(actions))):
+            env = self.envs[slot]
+            stack[slot, ..., -self._width :] = frame
+            rewards[slot] = reward
+            self._scores[slot] += reward
+            self._lengths[slot] += 1
+            is_whole = over or cut_short or self._lengths[slot] == self._max_steps
+            if is_whole or self._lengths[slot] == self._first_cuts[slot]:
+                terminated[slot], truncated[slot] = over, not over
+                if is_whole:
+                    episodes.append(Episode(slot, self.score(slot), self._lengths[slot], env.facts()))
+                self._scores[slot], self._lengths[slot], self._first_cuts[slot] = 0.0, 0, 0
+                if not over:
+                    final = stack[slot, None].copy()
+                    finals[slot] = (self._augment(final) if self._augment else final)[0]
+                stack[slot] = np.tile(env.reset(), self.frames)
+            elif env.lost_life:
+                terminated[slot] = True
+        self.observations = self._augment(stack) if self._augment else stack
+        return Step(self.observations, rewards, terminated, truncated, episodes, finals)
+
+    def score(self, slot: int) -> float:
+        """The return so far of the episode that is under way."""
+        own = self.envs[slot].own_return()
+        return self._scores[slot] if own is None else own
+
+    def wrapper_state(self) -> dict[str, Any]:
+        """What wrappers such as `NormalizeObservation` have learned, as plain values for `make_env(state=...)`."""
+        return {}
+
+    def wrapper_state_if_moved(self) -> dict[str, Any] | None:
+        """The same, but only when it is worth saving again. It is cheap enough to ask at each step."""
+        return None
+
+    def latest_observation(self, slot: int) -> Any:
+        """As the environment itself gives it, before any preprocessing."""
+        if self.observer is None:
+            return self._stack[slot, ..., -self._width :].copy()
+        env = self.envs[slot]
+        return env.render() if env.observation is None else env.observation
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
