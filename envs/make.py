@@ -40,7 +40,7 @@ def make_plain_env(settings: EnvSettings, options: dict[str, Any]) -> Any:
         raise UserError(f"rlaunch plays {settings.id} without Gymnasium, so make its environment yourself.")
     return loaded(family.make_gymnasium)(
         name, __import__("msgspec").structs.replace(settings, options=settings.options | options)
-    )  # noqa
+    )
 
 
 def make_env(

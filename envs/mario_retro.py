@@ -1,0 +1,1 @@
+from rlaunch.envs.mario import console as console
