@@ -7,7 +7,6 @@ import msgspec
 from rlaunch.common.errors import RunError
 from rlaunch.config.notify import NotifySettings
 from rlaunch.config.schema import Profile
-from rlaunch.envs.settings import as_trained
 from rlaunch.runs.rundir import RunDir
 
 
@@ -40,7 +39,7 @@ def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:
         for name, environ in (run.profile_environ.read() or {} if with_environ else {}).items():
             (settings["processes"][name] if name else settings)["environ"] = environ
         settings["notify"] = (run.notify_settings.read() if with_environ else None) or {}
-        return msgspec.convert(as_trained(settings), Profile)
+        return msgspec.convert(settings, Profile)
     except (msgspec.ValidationError, KeyError) as error:
         raise RunError(f"{run.profile.path} is not a valid profile: {error}. Undo any edit.") from None
 

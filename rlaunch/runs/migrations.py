@@ -4,13 +4,16 @@ A record is upgraded as it is read, so that another person's run, or a read-only
 is changed on disk: secrets leave the runs' folders.
 """
 
+import copy
 import os
+import re
 import shutil
 import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rlaunch.envs.families import built_in_family
 from rlaunch.runs import private
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.identity import Identity
@@ -86,6 +89,50 @@ def adopt_run(run: Path, by_path: bool = False) -> None:
             (run / ".unended").touch()
         if not (is_unended and _may_be_running(run, launch)):  # the keeper of that release still reads them
             remove_secrets_in_run(run)
+
+
+# Profiles
+
+
+def profile(stored: Stored) -> Stored:
+    """A resolved profile from a run, a checkpoint or a sweep. It goes on under the rules that it had."""
+    if stored.get("version", 1) != 1:
+        return stored
+    stored = _patient(stored) | {"version": 2}
+    if isinstance(stored.get("env"), dict):
+        stored["env"] = _env_as_trained(stored["env"])
+    return stored
+
+
+def _patient(stored: Stored) -> Stored:
+    """Version 1 wrote out two default limits, which cut off slow saves and long first steps."""
+    stored = copy.deepcopy(stored)
+    if stored.get("supervision", {}).get("stop_timeout") == 10:
+        del stored["supervision"]["stop_timeout"]
+    for process in stored.get("processes", {}).values():
+        if (process.get("ready") or {}).get("timeout") == 600:
+            del process["ready"]["timeout"]
+    return stored
+
+
+def _env_as_trained(env: dict[str, Any]) -> dict[str, Any]:
+    """The `env` section of a profile stored by 0.1 (in a run, checkpoint, sweep or queue), under the rules it had."""
+    env_id = str(env.get("id")).strip()
+    is_users = bool(re.match("(?!procgen:).*:", env_id))
+    earlier: dict[str, Any] = {"atari_rows": [34, 194]}
+    if is_users:
+        earlier["observations"] = "legacy"
+    if "mario" in env_id.casefold():
+        earlier["mario"] = {"emulator": "nes-py"}
+    if is_users or env.get("wrappers"):
+        earlier["returns"] = "wrapped"
+    env = earlier | env
+    # Today's spelling of the same screen, so that these runs compare equal with new ones.
+    if built_in_family(env_id)[0].name != "atari":
+        env["atari_rows"] = None
+    elif list(env["atari_rows"]) == [34, 194] and built_in_family(env_id)[1] == "pong":
+        env["atari_rows"] = "pong-playfield"
+    return env
 
 
 # Curves

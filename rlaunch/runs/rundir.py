@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlaunch.common.errors import RunError
-from rlaunch.envs.family import Survey
+from rlaunch.envs.families import Survey
 from rlaunch.runs import migrations, private
 from rlaunch.runs.files import Record
 from rlaunch.runs.progress import ProgressRecord
@@ -39,7 +39,7 @@ class RunDir:
         """`name` is what commands find the run by."""
         self.path, self.name = path, name or path.name
         self.manifest_file = Record(path / "run.json", Manifest, durable=True, upgrade=migrations.manifest)
-        self.profile = Record(path / "profile.json", dict[str, Any], durable=True)
+        self.profile = Record(path / "profile.json", dict[str, Any], durable=True, upgrade=migrations.profile)
         self.outcome = Record(path / "outcome.json", Outcome, upgrade=migrations.outcome)
         self.progress = ProgressRecord(path / "progress.json")
         self.held_out = Record(path / "held-out.json", HeldOut)
