@@ -1,135 +1,120 @@
-"""`--host` on every command. While no host has been used, nothing of `rlaunch.remote` is imported."""
+"""What commands know of runs on other machines."""
 
-import inspect
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from rlaunch.cli import output
 from rlaunch.common.errors import UserError
+from rlaunch.queue import sweep
+from rlaunch.remote.sweep import HostRuns
 from rlaunch.runs import home
+from rlaunch.runs.status import RunStatus, is_elsewhere
+from rlaunch.targets import hosts, transfer
+from rlaunch.targets.hosts import Host, Remote
 
-if TYPE_CHECKING:
-    from rlaunch.runs.status import RunStatus
-
-# The first argument with which another machine's rlaunch starts this one.
-OVER_SSH = "over-ssh"
-# These always work on this machine, and give `--host` no meaning or their own.
-_ABOUT_HOSTS = ("fetch", "hosts")
-# While a command from another machine is carried out: what replaces some of its arguments.
-_received: dict[str, Any] | None = None
+# True while this process answers another machine, which asks about this machine alone.
+is_serving = False
 
 
 def complete_host(incomplete: str) -> list[str]:
-    from rlaunch.remote.record import host_names
-
-    return [name for name in host_names() if name.startswith(incomplete)]
+    return [name for name in hosts.host_names() if name.startswith(incomplete)]
 
 
 @dataclass(frozen=True)
 class HostFlags:
     host: Annotated[
-        str | None, typer.Option(metavar="NAME", autocompletion=complete_host, help="Do it there, through `ssh NAME`.")
+        str | None,
+        typer.Option(metavar="NAME", autocompletion=complete_host, help="Do it on that machine, through `ssh NAME`."),
     ] = None
     host_python: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The interpreter there that has rlaunch. It is remembered.")
+        str | None, typer.Option(metavar="PATH", help="The interpreter on the host that has rlaunch. It is remembered.")
     ] = None
 
-
-def _has_hosts() -> bool:
-    return _received is None and os.path.isdir(home.hosts_folder())
-
-
-def names_in(arguments: dict[str, Any]) -> list[str]:
-    """The arguments that may name a run or a sweep."""
-    given = [arguments.get("run"), arguments.get("target"), *(arguments.get("runs") or [])]
-    return [name for name in given if name]
+    def named(self) -> Host | None:
+        if self.host is None and self.host_python is not None:
+            raise UserError("--host-python names an interpreter on another machine. Add --host NAME, or use --python.")
+        return None if self.host is None else Host(self.host, self.host_python)
 
 
 def is_local(name: str) -> bool:
-    return bool(home.listed_run(name)) or "/" in name or any(map(os.path.exists, _local_records(name)))
+    is_path = "/" in name or os.path.exists(os.path.join(name, "run.json"))
+    return bool(is_path or home.listed_run(name) or sweep.existing(name))
 
 
-def _local_records(name: str) -> list[str]:
-    return [os.path.join(name, "run.json"), os.path.join(home.home(), "sweeps", name, "sweep.json")]
+def locate(name: str) -> Remote | None:
+    """None unless it means a run or sweep on a host. One on this machine wins the plain name."""
+    if not is_local(name):
+        return hosts.find(name, output.note)
+    for remote in (Remote(Host(host), name) for host in hosts.hosts_by_name().get(name, [])):
+        seen, run = remote.host.last_seen().get(name), home.listed_run(name)
+        if not (run and seen and hosts.is_listed_here(seen)):
+            output.note(f"This is the {name} on this machine. The one on {remote.host.name} is {remote}.")
+        elif is_elsewhere(run):
+            return remote
+    return None
 
 
-def _may_concern_a_host(command: str, arguments: dict[str, Any]) -> bool:
-    names = names_in(arguments)
-    if not _has_hosts():
-        return any(":" in name and not is_local(name) for name in names)
-    if not names:
-        return command in ("attach", "logs", "down", "wait", "scale", "compare", "sweep")
-    from rlaunch.remote.record import hosts_that_have
+def name_on(host: Host, name: str) -> str:
+    """HOST:NAME, as that host knows it."""
+    other, colon, rest = name.partition(":")
+    if colon and "/" not in other and other != host.name:
+        raise UserError(f"{name} is on {other}, and --host names {host.name}. Leave --host out.")
+    return rest if other == host.name and colon else name
 
-    return any(not is_local(name) or hosts_that_have(name) for name in names)
+
+def copies_of(remote: Remote, weights: bool) -> list[str]:
+    """The names of its runs' copies, fetched now. While the host does not answer, an earlier copy will do."""
+    try:
+        return [copy.name for copy in transfer.fetch(remote.host, remote.name, weights)]
+    except UserError as error:
+        if not home.fetched_run(remote.host.name, remote.name).manifest_file.exists():
+            raise
+        output.note(f"{error} Using the copy of {remote} that was fetched earlier.")
+        return [str(remote)]
+
+
+def runs_on_hosts(name: str | None, only_live: bool) -> dict[str, Remote]:
+    """The runs that the sweep of this name has given to hosts, by their names in the sweep."""
+    if not ((folder := sweep.named(name)) and folder.is_on_hosts):
+        return {}
+    return {
+        folder.run_name(index): Remote(Host(one.host), one.run)
+        for index, one in sorted(HostRuns(folder).load().placements.items())
+        if one.run and (one.state == "live" or not only_live)
+    }
+
+
+def with_remote(statuses: list[RunStatus], sweep_name: str | None) -> list[RunStatus]:
+    """Adds the runs that this home has started on other machines, or those that are live in one sweep."""
+    if is_serving:
+        return statuses
+    if sweep_name is None:
+        return statuses + [status for _, status in hosts.all_statuses(output.note)]
+    live, every = runs_on_hosts(sweep_name, only_live=True), runs_on_hosts(sweep_name, only_live=False)
+    wanted = set(map(str, live.values()))  # the copy of a live run is out of date, so its host is asked
+    asked = [status for remote, status in hosts.all_statuses(output.note) if str(remote) in wanted] if live else []
+    ended = (status for status in statuses if status.name not in live)
+    return [replace(one, host=every[one.name].host.name) if one.name in every else one for one in ended] + asked
+
+
+OVER_SSH = "over-ssh"
 
 
 def on_any_host(name: str, command: Callable[..., None]) -> Callable[..., None]:
-    """`command` with `--host`. It also goes to a host when it names a run that is there."""
-    if name in _ABOUT_HOSTS:
-        return command
+    from rlaunch.cli import routing
 
-    def call(where: HostFlags, **arguments: Any) -> None:
-        if _received is not None:
-            command(**arguments | _received)
-        elif where.host is not None or _may_concern_a_host(name, arguments):
-            from rlaunch.cli.forwarding import Forwarder
-
-            Forwarder(name, command, arguments).route(where)
-        elif where.host_python is not None:
-            raise UserError("--host-python names an interpreter on another machine. Add --host NAME, or use --python.")
-        else:
-            if name in ("logs", "attach", "top", "label") and _has_hosts():
-                _mention_live_runs(arguments["run"], name)
-            command(**arguments)
-
-    own = [one.replace(kind=one.KEYWORD_ONLY) for one in inspect.signature(command).parameters.values()]
-    added = inspect.Parameter("where", inspect.Parameter.KEYWORD_ONLY, annotation=HostFlags)
-    call.__doc__, call.__signature__ = command.__doc__, inspect.Signature([*own, added])  # type: ignore[attr-defined]
-    return call
+    return routing.on_any_host(name, command)
 
 
 def receive() -> None:
-    """Answer another machine's request and exit. If it is a command line, make that this process's own."""
-    global _received
-    from rlaunch.remote import serving
+    from rlaunch.cli import app, serving
+    from rlaunch.common.references import import_object
 
-    if (command := serving.serve(sys.argv[2] if sys.argv[2:] else sys.stdin.read())) is None:
-        sys.exit()
-    sys.argv[1:], _received = command.argv, command.values
-    os.environ.update(command.environ)
-    if command.cwd:
-        os.chdir(command.cwd)
-        os.environ["PWD"] = command.cwd
-    if not command.outlives_link:
-        serving.hang_up_with_caller()
-
-
-def with_remote(statuses: list["RunStatus"], sweep: str | None) -> list["RunStatus"]:
-    """Adds the runs that this home has started on other machines, or those that are live in one sweep."""
-    if not _has_hosts():
-        return statuses
-    if sweep is None:
-        from rlaunch.remote.survey import all_statuses
-
-        return statuses + [status for _, status in all_statuses(output.note)]
-    from rlaunch.queue.sweep import SweepDir
-    from rlaunch.remote.sweep import with_live_runs
-
-    return with_live_runs(SweepDir(sweep), statuses, output.note)
-
-
-def _mention_live_runs(name: str | None, command: str) -> None:
-    """Of a sweep over several hosts, only the runs that have ended are on this machine."""
-    from rlaunch.queue import sweep
-
-    if (folder := sweep.named(name)) and folder.is_on_hosts:
-        from rlaunch.remote.sweep import runs_on_hosts
-
-        if live := [str(remote) for remote in runs_on_hosts(folder, only_live=True).values()]:
-            output.note(f"Its live runs are on their hosts: {', '.join(live)}. Name one: rlaunch {command} {live[0]}")
+    del sys.argv[1]
+    typer.run(serving.server(lambda name: import_object(f"rlaunch.cli.commands.{app.COMMANDS[name]}")))

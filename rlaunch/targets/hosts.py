@@ -182,7 +182,7 @@ class Host:
         raise TryLater(message) if answer.may_pass else RefusalError(message, answer.exit_status or 1)
 
     def output_of(self, call: requests.Call | requests.StoredCall, seconds: float) -> bytes:
-        return self.connection.run(self._script(), self._encoded(call).encode(), seconds).stdout
+        return self.connection.run(self._script(self._encoded(call)), seconds=seconds).stdout
 
     def carry_out(self, call: requests.Call | requests.StoredCall, with_input: bool = False) -> int:
         """As if it had been typed there. Returns its exit status.

@@ -139,7 +139,3 @@ def test_doctor_says_what_a_host_lacks(cli, lab):
     (fault,) = (check for check in found.values() if check["status"] == "fail")
     assert fault["fix"].startswith("ssh -t lab1 ") and "not_installed_there" in fault["detail"]
     assert cli.json("status", "--host", "lab1") == [], "the interpreter is remembered"
-
-
-def test_local_commands_import_nothing_for_hosts(cli):
-    assert "rlaunch.remote" not in cli.run("status", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

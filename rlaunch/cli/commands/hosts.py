@@ -7,6 +7,7 @@ import typer
 from rlaunch.cli import options, output
 from rlaunch.cli.hosts import complete_host
 from rlaunch.common.errors import UserError, suggest
+from rlaunch.targets.hosts import Host, host_names
 
 
 def hosts(
@@ -23,14 +24,12 @@ def hosts(
       rlaunch hosts
       rlaunch hosts --forget lab2
     """
-    from rlaunch.remote.record import HostFile, host_names
-
     if forget is not None:
         if forget not in host_names():
             raise UserError(f"No host named '{forget}' is remembered. {suggest(forget, host_names())}")
-        HostFile(forget).path.unlink()
+        Host(forget).forget()
         output.note(f"Forgot {forget}. Its runs are still there, and what was fetched from it is still here.")
-    records = {name: HostFile(name).read() for name in host_names()}
+    records = {name: Host(name).record() for name in host_names()}
     if as_json:
         output.print_json([{"name": name, "python": r.python, "runs": list(r.runs)} for name, r in records.items()])
     elif records:
