@@ -18,6 +18,8 @@ from msgspec.structs import replace
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import KeeperRecord
+from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.trust import is_trusted
 
 
 def names(cli):
@@ -148,3 +150,35 @@ def test_a_stale_nfs_handle_is_tried_again(tmp_path, monkeypatch, method, ask):
 
     monkeypatch.setattr(Path, method, flaky)
     assert ask(record) is True and not failures
+
+
+def test_a_runs_folder_never_holds_a_secret_and_its_secrets_go_with_it(cli):
+    def holders(folder):
+        return [path.name for path in folder.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
+
+    profile = cli.profile(settings={"environ": {"KEY": "s3cret-1"}}, job=SLEEP)
+    cli.up(profile, "--on-end", "true s3cret-2", env={"WANDB_API_KEY": "s3cret-3"})
+    assert holders(cli.dir().path) == [] and "caller.json" in holders(cli.home / "private")
+    assert not (cli.home / "private").stat().st_mode & 0o077
+    cli.run("down")
+    assert holders(cli.dir().path) == [] and sorted(holders(cli.home / "private")) == ["environ.json", "notify.json"]
+    cli.run("clean", "run", "--yes")
+    assert holders(cli.home / "private") == []
+
+
+def test_a_run_is_trusted_for_being_the_same_folder_and_not_for_its_path(cli, tmp_path, monkeypatch):
+    cli.run("run", "--name", "run", "--mode", "child", "--", "true")
+
+    def trusted(home):
+        monkeypatch.setenv("RLAUNCH_HOME", str(home))
+        return is_trusted(RunDir(home / "runs/run"))
+
+    assert trusted(cli.home)
+    assert trusted(shutil.copytree(cli.home, tmp_path / "on-a-larger-disk"))
+    archive = shutil.make_archive(tmp_path / "shared", "zip", cli.dir().path)
+    shutil.rmtree(cli.dir().path)
+    shutil.unpack_archive(archive, cli.dir().path)
+    assert not trusted(cli.home)
+    cli.home.rename(tmp_path / "theirs")
+    shutil.unpack_archive(archive, cli.dir().path)
+    assert not trusted(cli.home)

@@ -1,31 +1,43 @@
 """`rlaunch clean`."""
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import typer
+from rich.filesize import decimal
 
-from rlaunch.cli import options, output
+from rlaunch.cli import listing, options, output
 from rlaunch.common.errors import RunError
+from rlaunch.launch import removal
+from rlaunch.queue import sweep
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live
 
-if TYPE_CHECKING:
-    from rlaunch.queue.sweep import SweepDir
+
+class Deletion(NamedTuple):
+    name: str
+    what: str
+    size: int
+    carry_out: Callable[[], None]
 
 
 def _refusal(name: str, state: str) -> RunError:
     return RunError(f"{name} is {state}, so nothing was removed. Stop it first: `rlaunch down {name}`.")
 
 
-def _named(names: Sequence[str]) -> tuple[list[RunDir], list["SweepDir"]]:
-    from rlaunch.queue import sweep
+def _passing(runs: list[RunDir], filters: listing.Filters) -> list[RunDir]:
+    passes = filters.predicate()
+    return [run for run in runs if passes(listing.status_or_damaged(run))] if filters else runs
 
+
+def _named(names: Sequence[str], filters: listing.Filters) -> tuple[list[RunDir], list[sweep.SweepDir]]:
     folders = {name: folder for name in names if (folder := sweep.named(name))}
     runs = [home.find_run(name, even_broken=True) for name in names if name not in folders]
-    runs += [run for folder in folders.values() for run in folder.runs()]
+    runs = _passing(runs + [run for folder in folders.values() for run in folder.runs()], filters)
     for folder in filter(None, [*folders.values(), *map(sweep.going_sweep_of, runs)]):
         if folder.is_running():
             raise _refusal(folder.name, "going, and needs its runs")
@@ -35,19 +47,45 @@ def _named(names: Sequence[str]) -> tuple[list[RunDir], list["SweepDir"]]:
     return list({run.path: run for run in runs}.values()), list(folders.values())
 
 
-def _all_ended() -> tuple[list[RunDir], list["SweepDir"]]:
-    from rlaunch.queue import sweep
-
+def _all_ended(filters: listing.Filters) -> tuple[list[RunDir], list[sweep.SweepDir]]:
     for folder in sweep.live_sweeps():
         output.note(f"{folder.name} is going, so its runs stay.")
-    runs = [run for run in home.all_runs() if not is_live(run) and not sweep.going_sweep_of(run)]
-    return runs, [
-        folder for folder in sweep.all_sweeps() if not (folder.is_running() or any(map(is_live, folder.runs())))
-    ]
+    runs = [run for run in _passing(home.all_runs(), filters) if not is_live(run) and not sweep.going_sweep_of(run)]
+    return runs, [folder for folder in sweep.all_sweeps() if not folder.is_running()]
+
+
+def _remove_run(run: RunDir) -> None:
+    if going := sweep.going_sweep_of(run):
+        raise RunError(f"{going.name} has just been continued.")
+    removal.remove_run(run)
+
+
+def _whole(runs: list[RunDir], folders: list[sweep.SweepDir], is_filtered: bool) -> list[Deletion]:
+    """A sweep goes with the last of its runs."""
+    deletions = [Deletion(it.name, str(it.path), removal.size_of(it.path), partial(_remove_run, it)) for it in runs]
+    going: set[Path] = {run.path for run in runs}
+    for folder in folders:
+        if (its := {run.path for run in folder.runs()}) <= going and (its or not is_filtered):
+            what = f"{folder.path}, the sweep's settings and code"
+            deletions.append(Deletion(folder.name, what, removal.size_of(folder.path), partial(sweep.forget, folder)))
+    return deletions
+
+
+def _older_checkpoints(runs: list[RunDir]) -> list[Deletion]:
+    deletions = []
+    for run in runs:
+        if older := removal.older_checkpoints(run):
+            what, size = f"{len(older)} older checkpoint(s) in {run.checkpoints}", sum(map(removal.size_of, older))
+            deletions.append(Deletion(run.name, what, size, partial(removal.thin_checkpoints, run)))
+    return deletions
 
 
 def clean(
+    filters: listing.Filters,
     runs: options.Runs = None,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Delete only an agent's checkpoints, but for the best and the latest.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only list them.")] = False,
 ) -> None:
@@ -55,41 +93,35 @@ def clean(
 
     \b
     Examples:
-      rlaunch clean
       rlaunch clean pong-a3c-2 --yes
+      rlaunch clean --state failed --older-than 2w
+      rlaunch clean --checkpoints
     """
-    from rich.filesize import decimal
-
-    from rlaunch.launch.removal import remove_run, size_on_disk
-    from rlaunch.queue import sweep
-
-    ended, folders = _named(runs) if runs else _all_ended()
-    for run in ended:
-        print(f"{run.path}  ({decimal(size_on_disk(run))})")
-    for folder in folders:
-        print(f"{folder.path}  (the sweep's settings and code)")
-    if not (ended or folders) or dry_run:
-        print("Nothing was removed." if ended or folders else "There is no ended run to remove.")
+    ended, folders = _named(runs, filters) if runs else _all_ended(filters)
+    deletions = _older_checkpoints(ended) if checkpoints else _whole(ended, folders, bool(filters))
+    if not deletions:
+        nothing = "older checkpoint" if checkpoints else "such ended run" if filters else "ended run"
+        print(f"There is no {nothing} to remove.")
+        return
+    for deletion in deletions:
+        print(f"{deletion.what}  ({decimal(deletion.size)})")
+    print(f"This would free {decimal(sum(deletion.size for deletion in deletions))}.")
+    if dry_run:
+        print("Nothing was removed.")
         return
     if not yes:
-        sweeps = f" and {len(folders)} sweep(s)" * bool(folders)
-        print(f"Delete these {len(ended)} run(s){sweeps}, checkpoints too? [y/N] ", end="", flush=True)
+        question = "Delete these checkpoints?" if checkpoints else f"Delete these {len(ended)} run(s), checkpoints too?"
+        print(f"{question} [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             print("\nNothing was removed. --yes skips this question.")
             return
-    problems = []
-    for run in ended:
+    problems = {}
+    for deletion in deletions:
         try:
-            if going := sweep.going_sweep_of(run):
-                raise RunError(f"{going.name} has just been continued.")
-            remove_run(run)
+            deletion.carry_out()
         except (RunError, OSError) as error:
-            problems.append(f"{run.name} was not removed: {error}")
-    print(f"Removed {len(ended) - len(problems)} run(s).")
-    for folder in folders:
-        try:
-            sweep.forget(folder)
-        except (RunError, OSError) as error:
-            problems.append(f"{folder.name} was not removed: {error}")
+            problems[deletion.name] = f"{deletion.name} was not removed: {error}"
+    count = len({deletion.name for deletion in deletions} & {run.name for run in ended} - set(problems))
+    print(f"Removed the older checkpoints of {count} run(s)." if checkpoints else f"Removed {count} run(s).")
     if problems:
-        raise RunError("\n".join(problems))
+        raise RunError("\n".join(problems.values()))
