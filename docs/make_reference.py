@@ -44,6 +44,7 @@ def _flags(command: Any) -> dict[tuple[str, str], str]:
 
 def _commands() -> Iterator[str]:
     commands: dict[str, Any] = typer.main.get_command(make_app()).commands  # type: ignore[attr-defined]
+    commands = {name: command for name, command in commands.items() if not command.hidden}
     uses = Counter(row for command in commands.values() for row in _flags(command))
     shared = sorted(row for row, count in uses.items() if count >= SHARED_FROM)
     yield "## Flags that several commands share\n"

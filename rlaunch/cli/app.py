@@ -2,15 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 import typer
 
-from rlaunch.cli import hosts, options, output
+from rlaunch.cli import options, output, routing, serving
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.runs import home, migrations
+from rlaunch.targets import requests
 
 # Each command's module in `rlaunch.cli.commands`, and its function there.
 COMMANDS = {
@@ -65,6 +66,10 @@ def _root(
     """
 
 
+def _function(command: str) -> Callable[..., None]:
+    return import_object(f"rlaunch.cli.commands.{COMMANDS[command]}")
+
+
 def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         name="rlaunch",
@@ -75,11 +80,14 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in names:
-        command = hosts.on_any_host(name, import_object(f"rlaunch.cli.commands.{COMMANDS[name]}"))
+        command = routing.on_any_host(name, _function(name))
         # The flags after `run`'s command belong to that command, also with no `--` before it.
         app.command(name, context_settings={"allow_interspersed_args": name != "run"})(
             options.with_flag_groups(command)
         )
+    app.command(requests.COMMAND, hidden=True)(
+        serving.server(lambda name: _function(name) if name in COMMANDS else None)
+    )
     return app
 
 
@@ -91,10 +99,9 @@ def main() -> None:
 
         revive_watchers()
     try:
-        if sys.argv[1:2] == [hosts.OVER_SSH]:
-            hosts.receive()
-        asked = [name for name in sys.argv[1:2] if name in COMMANDS]  # loading only this one saves time
-        make_app(asked or COMMANDS)(prog_name="rlaunch")
+        # Only the command that was asked for is imported, since some need heavy libraries.
+        word = sys.argv[1] if sys.argv[1:] else ""
+        make_app([word] if word in COMMANDS else [] if word == requests.COMMAND else COMMANDS)(prog_name="rlaunch")
     except UserError as error:
         output.fail(str(error), error.exit_status)
     except OSError as error:

@@ -148,8 +148,9 @@ class SlurmSettings(Section, frozen=True):
     """The memory on each node, such as `16G`."""
     options: tuple[Line, ...] = ()
     """More options for `sbatch`, such as `--qos=high`."""
-    warning_seconds: Annotated[int, Meta(ge=1, le=65535)] = 90
-    """How long before the job's time limit the run is asked to save."""
+    warning_seconds: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    """How long before the job's time limit the run begins to save. By default that is a twentieth of `time`, at
+    least 90 seconds and at most 600."""
 
 
 class CheckpointSettings(Section, frozen=True):

@@ -135,6 +135,44 @@ def _env_as_trained(env: dict[str, Any]) -> dict[str, Any]:
     return env
 
 
+def _agent_of_0_1(settings: Stored) -> Stored:
+    """0.1 had a second reward scaler inside PPO, and clipped scaled rewards to 10."""
+    agent = settings.get("agent")
+    if not isinstance(agent, dict):
+        return settings
+    ppo, feudal, optimizer = (
+        dict(part or {}) for part in (agent.get("ppo"), agent.get("feudal"), settings.get("optimizer"))
+    )
+    normalises, is_ppo = agent.get("normalise_rewards", False), "ppo" in (agent.get("name"), agent.get("trains_as"))
+    scales = ppo.pop("scale_rewards", True) and is_ppo and not normalises
+    if not scales:
+        ppo.pop("scale_gamma", None)
+    feudal.pop("standardise_intrinsic", None)
+    optimizer.pop("refresh_every", None)
+    agent = {"clip_rewards": True} | agent | {"ppo": ppo, "feudal": feudal}
+    agent |= {"normalise_rewards": normalises or scales, "scaled_reward_limit": 10.0 if normalises or scales else None}
+    if settings.get("processes"):  # a script's profile may hold only today's defaults in these sections
+        return {key: value for key, value in settings.items() if key not in ("agent", "optimizer")}
+    return settings | {"agent": agent, "optimizer": optimizer}
+
+
+def checkpoint(content: Stored) -> Stored:
+    """What `torch.load` gave for a checkpoint of any format, as today's."""
+    if content["format"] >= 2:
+        return content
+    settings, weights = profile(content["profile"]), dict(content["weights"])
+    moments = weights.pop("return_moments", None)  # of PPO's own reward scaler
+    if moments is not None and settings["agent"]["normalise_rewards"] and "reward_normaliser.scale" not in weights:
+        count, total, squares = moments.tolist()
+        deviation = max(squares / count - (total / count) ** 2, 0) ** 0.5 if count else 0
+        scale = moments.new_tensor(1 / deviation if deviation > 1e-6 else 1).float()
+        weights |= {"reward_normaliser.moments": moments, "reward_normaliser.scale": scale}
+    optimizer = dict(content["optimizer"])
+    if "updates" in optimizer and "mean" in optimizer:  # not an agent's own optimizers
+        optimizer |= {"name": settings["optimizer"].get("name", "adam"), "age": optimizer["updates"]}
+    return content | {"format": 2, "profile": settings, "weights": weights, "optimizer": optimizer}
+
+
 # Curves
 
 
