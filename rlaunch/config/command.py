@@ -11,16 +11,24 @@ from rlaunch.config.schema import Profile
 from rlaunch.runs.home import tidy_name
 
 PROCESS = "main"
+_LAUNCHERS = ("torch.distributed", "accelerate.", "deepspeed", "mpi4py", "cProfile", "pdb")  # these run another
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
+def subject_of(argv: Sequence[str]) -> str:
+    """What a command runs: its script or module if it has one, or else its program."""
+    words = [part for word in argv for part in word.split() if not _ASSIGNMENT.fullmatch(part)] or ["run"]
+    for before, word in zip(["", *words], words, strict=False):
+        if word.endswith((".py", ".sh")):
+            return os.path.basename(word)
+        if before == "-m" and re.fullmatch(r"[A-Za-z_][\w.]*", word) and not word.startswith(_LAUNCHERS):
+            return word
+    return os.path.basename(words[0])
+
+
 def command_name(argv: Sequence[str]) -> str:
-    """What its runs are named after: the script or module if there is one, or else the program."""
-    words = [word for word in argv if not _ASSIGNMENT.fullmatch(word)] or ["run"]
-    script = next((word for word in words if word.endswith((".py", ".sh"))), words[0])
-    if os.path.basename(words[0]).startswith("python") and words[1:2] == ["-m"] and words[2:]:
-        return tidy_name(words[2])
-    return tidy_name(os.path.splitext(os.path.basename(script.split()[-1] if script.strip() else ""))[0])
+    """What its runs are named after."""
+    return tidy_name(re.sub(r"\.(py|sh)$", "", subject_of(argv)))
 
 
 def command_profile(argv: Sequence[str], overrides: Sequence[Override] = (), metric: str | None = None) -> Profile:

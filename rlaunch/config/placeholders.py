@@ -1,17 +1,23 @@
-"""`{placeholders}` in the commands of users' own scripts."""
+"""`{placeholders}` in the commands of users' own scripts, and `$VARIABLES` under `environ`."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import convert, to_builtins
 
 from rlaunch.config.schema import Environ, ProcessSettings, Profile
+from rlaunch.runs.records import Process
 
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
 # ${...} belongs to a shell that the command may start.
 _PLACEHOLDER = re.compile(
-    rf"(?<!\$)\{{(index|workers|run_dir|run_name|seed|steps|env_id|python|(?:port|host|vars)\.{NAME})\}}"
+    r"(?<!\$)\{(index|workers|run_dir|after\.run_dir|run_name|seed|steps|env_id|python|gpus"
+    rf"|(?:(?:port|host)\.{NAME}|vars\.{NAME}(?:\.[\w-]{{1,64}})*)(?:\{{index\}})?)\}}"
 )
+# What `{gpus}` stands for until they are dealt, which on Slurm only the node can do.
+UNDEALT_GPUS = "{gpus of this process}"
 # Stands for "{", unless the profile has a var of this name.
 _BRACE = "vars.brace"
 VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
@@ -19,7 +25,7 @@ VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
 def escape(text: str) -> str:
     """What `fill` turns back into `text`."""
-    return _PLACEHOLDER.sub(lambda match: f"{{{_BRACE}}}{match[1]}}}", text)
+    return _PLACEHOLDER.sub(lambda match: f"{{{_BRACE}}}{escape(match[1])}}}", text)
 
 
 def variables_in(text: str) -> list[str]:
@@ -38,18 +44,49 @@ def split_command(command: str | tuple[str, ...]) -> list[str]:
 
 
 def used_by(profile: Profile, process: ProcessSettings) -> Iterator[str]:
+    """`{port.a-{index}}` counts once for each replica."""
     texts = [*split_command(process.command), process.cwd]
     for value in (profile.environ | process.environ).values():
         texts += value if isinstance(value, tuple) else [value]
     if process.ready:
         texts += [process.ready.file, process.ready.output]
-    for text in texts:
-        yield from (name for name in _PLACEHOLDER.findall(text or "") if name != _BRACE)
+    for check in filter(None, (process.ready, process.health)):
+        texts += [check.http, *split_command(check.command or ())]
+    replicas = range(max(1, process.instances(profile.workers or 1)))
+    for name in (name for text in texts for name in _PLACEHOLDER.findall(text or "") if name != _BRACE):
+        yield from dict.fromkeys(name.replace("{index}", str(index)) for index in replicas)
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
     """One pass, so that a value which looks like a placeholder stays text."""
-    return _PLACEHOLDER.sub(lambda match: values.get(match[1], "{" if match[1] == _BRACE else match[0]), text)
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1].replace("{index}", values.get("index", "{index}"))
+        return values.get(name, "{" if name == _BRACE else match[0])
+
+    return _PLACEHOLDER.sub(value_of, text)
+
+
+def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    """An empty `{vars.NAME}` is an option's value where it follows one. Elsewhere it is a switch that is off."""
+    return [
+        filled
+        for before, word in zip(["", *words], words, strict=False)
+        if (filled := fill(word, values)) or not word or re.fullmatch(r"--?[A-Za-z][^=]*", before)
+    ]
+
+
+def with_gpus(process: Process, mask: str) -> Process:
+    """The process with `{gpus}` filled in."""
+
+    def filled(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: filled(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [*map(filled, value)]
+        return value.replace(UNDEALT_GPUS, mask) if isinstance(value, str) else value
+
+    return convert(filled(to_builtins(process)), Process)
 
 
 def _joined(items: tuple[str, ...], environ: Mapping[str, str], values: Mapping[str, str]) -> str | None:
@@ -92,3 +129,27 @@ def host_process(profile: Profile, name: str) -> str | None:
     base, _, index = name.rpartition("-")
     is_counted = base in profile.processes and profile.processes[base].count is not None
     return name if is_counted and index.isdecimal() else None
+
+
+def _environ_warnings(changes: Environ, beneath: Mapping[str, str]) -> Iterator[str]:
+    """They quote no value, and no name that could be part of a password."""
+    for name, value in changes.items():
+        if isinstance(value, tuple):
+            for used in variables_in(os.pathsep.join(value)):
+                if used not in (name, "CUDA_VISIBLE_DEVICES") and not beneath.get(used):
+                    yield f"environ.{name}: ${used} is not set, so the item that uses it is left out."
+        elif value:
+            for used in variables_in(value):
+                if used == name or used in beneath or used in changes or name.endswith("PATH"):
+                    example = f"[${used}, /more]" if used == name else f"[${used}/more]"
+                    yield (
+                        f"environ.{name} holds ${used} as literal text. "
+                        f"To expand it, write the value as a list, such as `{name}: {example}`."
+                    )
+
+
+def environ_warnings(profile: Profile, caller: Mapping[str, str]) -> list[str]:
+    """About values under `environ` that will not do what they seem to."""
+    shared = overlay(caller, profile.environ, {})
+    of_processes = (one for p in profile.processes.values() for one in _environ_warnings(p.environ, shared))
+    return list(dict.fromkeys([*_environ_warnings(profile.environ, caller), *of_processes]))

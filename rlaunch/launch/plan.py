@@ -2,28 +2,30 @@
 
 import itertools
 import os
+import shlex
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.util import find_spec
 
 from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
+from rlaunch.common.own_module import own_module_argv
 from rlaunch.config import placeholders
-from rlaunch.config.environ import environ_warnings
 from rlaunch.config.schema import Profile
 from rlaunch.curves.claims import CLAIMS_VARIABLE, with_hook
 from rlaunch.launch.agent_programs import AgentPrograms
 from rlaunch.launch.executors import executor_for
-from rlaunch.launch.programs import Program, Site, Workload
-from rlaunch.launch.script_programs import ScriptPrograms
+from rlaunch.launch.programs import Program, ScriptPrograms, Site, Workload, folder_of
 from rlaunch.launch.snapshot.frozen import frozen_environ
 from rlaunch.machine import gpus
 from rlaunch.machine.conda import with_conda
 from rlaunch.machine.cores import parse_cores, usable_core_count
-from rlaunch.machine.python import POST_MORTEM, activated, choose_python, module_argv
+from rlaunch.machine.python import POST_MORTEM, activated, choose_python
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Manifest, Process, Readiness
 from rlaunch.runs.rundir import RunDir
@@ -52,7 +54,8 @@ def resolve(profile: Profile, environ: Mapping[str, str], cwd: str = "") -> Prof
 
 def wants_tensorboard(profile: Profile) -> bool:
     if profile.tensorboard is None:
-        return (workload_of(profile).reports or profile.metrics is not None) and "tb" not in profile.processes
+        is_useful = workload_of(profile).reports or (profile.metrics is not None and bool(find_spec("tensorboard")))
+        return is_useful and "tb" not in profile.processes
     return profile.tensorboard and "tb" not in profile.processes
 
 
@@ -104,12 +107,14 @@ class Planner:
             "steps": str(self.profile.steps),
             "env_id": self.profile.env.id if self.profile.env else "",
             "python": self.python,
+            "gpus": placeholders.UNDEALT_GPUS,
+            "after.run_dir": self.manifest.after_dir or "",
             **{f"port.{name}": str(port) for name, port in self.manifest.ports.items()},
             **{f"host.{name}": self._address(name, process) for name, process in hosts.items()},
             **{f"vars.{name}": value for name, value in self.profile.vars.items()},
         }
-        self.caller = with_conda(self.python, self.caller)
-        self.base = placeholders.overlay(self.caller, self.profile.environ, self.values)
+        self.callers = {self.python: with_conda(self.python, self.caller)}  # by the interpreter that is activated
+        self.base = placeholders.overlay(self.callers[self.python], self.profile.environ, self.values)
         self.pool = None if self.profile.gpus is None else gpus.select_gpus(self.profile.gpus, self.base)
         self._gpu_turn = itertools.count()
 
@@ -119,8 +124,11 @@ class Planner:
         return self.manifest.nodes[self.nodes.get(process, 0)].address if self._node_count > 1 else "127.0.0.1"
 
     def plan(self) -> list[Process]:
+        used = (name for one in self.profile.processes.values() for name in placeholders.used_by(self.profile, one))
+        if self.manifest.after_dir is None and "after.run_dir" in used:
+            raise UserError("{after.run_dir} has no value. Name the run that this one follows with --after RUN.")
         site = self._site()
-        self.notices += environ_warnings(self.profile, self.caller)
+        self.notices += placeholders.environ_warnings(self.profile, self.caller)
         processes = [self._process(program) for program in self._workload.programs(site)]
         processes += [self._helper(program) for program in self._helpers(site)]
         for name, count in Counter(process.name.casefold() for process in processes).items():
@@ -131,33 +139,49 @@ class Planner:
         return processes
 
     @cached_property
-    def _assignable_gpus(self) -> list[str]:
-        return gpus.visible_gpus(self.base) if self.pool is None else self.pool
+    def _assignable_gpus(self) -> list[str] | None:
+        return gpus.known_gpus(self.base) if self.pool is None else self.pool
 
-    def _take_gpus(self, count: int) -> list[str]:
-        """The next `count` GPUs in turn. More processes than GPUs share them."""
-        pool = self._assignable_gpus if count else []
+    def _take_gpus(self, count: int) -> list[str] | None:
+        """The next `count` GPUs in turn. More processes than GPUs share them. None leaves the choice to CUDA."""
+        if (pool := self._assignable_gpus if count else []) is None:
+            return None
         notice = f"A process asks for {count} GPU(s) and {len(pool)} can be seen, so it starts with those."
         if count > len(pool) and notice not in self.notices:
             self.notices.append(notice)
         return [pool[next(self._gpu_turn) % len(pool)] for _ in range(min(count, len(pool)))]
 
+    def _environ(self, program: Program, values: Mapping[str, str], devices: list[str] | None) -> dict[str, str]:
+        python = program.python or self.python
+        if python not in self.callers:
+            self.callers[python] = with_conda(python, self.caller)
+
+        def laid_over(beneath: Mapping[str, str]) -> dict[str, str]:
+            shared = placeholders.overlay({**self.callers[python], **beneath}, self.profile.environ, values)
+            return placeholders.overlay({**shared, **beneath}, program.environ, values)
+
+        dealt = env = laid_over({})
+        if not self._executor.on_cluster or devices is not None:
+            dealt = gpus.with_mask(env, devices)
+        if devices is not None or self._executor.on_cluster:  # a variable may be built from the mask
+            env = laid_over({gpus.MASK: dealt[gpus.MASK] if devices is not None else placeholders.UNDEALT_GPUS})
+            env.pop(gpus.MASK, None)
+        env = activated(python, env | {name: dealt[name] for name in (gpus.MASK, gpus.ORDER) if name in dealt})
+        if python == sys.executable != program.argv[0] and "VIRTUAL_ENV" not in {**self.base, **program.environ}:
+            env.pop("VIRTUAL_ENV", None)  # uv and Poetry would take rlaunch's own environment for the project's
+        for variable in THREAD_VARIABLES:
+            env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", program.threads)))
+        return env
+
     def _process(self, program: Program) -> Process:
         name, argv, gpu_count, rules = program.name, program.argv, program.gpus, dict(program.rules)
         values = {**self.values, **program.values}
-        shared = placeholders.overlay(self.caller, self.profile.environ, values)
-        env = activated(self.python, placeholders.overlay(shared, program.environ, values))
-        for variable in THREAD_VARIABLES:
-            env[variable] = str(self.profile.threads or env.get(variable, env.get("OMP_NUM_THREADS", program.threads)))
         devices = None if gpus.MASK in program.environ else self.pool
         if self._executor.on_cluster:
             rules["gpus"], devices = gpu_count, [] if gpu_count == 0 else None
         elif gpu_count is not None:
             devices = self._take_gpus(gpu_count)
-        if devices is not None:
-            if devices and gpus.MASK not in self.base:
-                env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number them as nvidia-smi does
-            env[gpus.MASK] = ",".join(devices)
+        env = self._environ(program, values, devices)
         if rules.get("stall_timeout"):
             env["PYTHONFAULTHANDLER"] = "1"
         if self.manifest.frozen_code and not rules.get("optional"):
@@ -166,20 +190,23 @@ class Planner:
             env = with_hook(env, self.run)
         env |= {RUN_MARK: self.manifest.id, PROCESS_MARK: name}
 
-        folder = os.path.expanduser(placeholders.fill(program.cwd or self.profile.cwd or ".", values))
-        folder = os.path.normpath(os.path.join(self.manifest.cwd, folder))
-        if not os.path.isdir(folder) and not folder.startswith(str(self.run.path)) and not rules.get("after"):
+        folder = folder_of(self.profile, program.cwd, values, self.manifest.cwd)
+        is_made_later = folder.startswith(str(self.run.path)) or rules.get("after") or self.manifest.after
+        if not os.path.isdir(folder) and not is_made_later and not self.manifest.frozen_code:
             raise UserError(f"{name} would start in {folder}, which is not a folder. Make it, or correct `cwd`.")
         if "PWD" in env and folder != self.manifest.cwd:
             env["PWD"] = folder
-        if self.profile.pdb and argv[0] == self.python and not rules.get("optional"):
+        if self.profile.pdb and argv[0] == (program.python or self.python) and not rules.get("optional"):
             argv = _with_post_mortem(argv)
         limits = self.profile.supervision
         rules.setdefault("stop_timeout", limits.stop_timeout)
-        return Process(
+        process = Process(
             name, argv, env, folder, self.cores,
             max_restarts=limits.max_restarts, healthy_after=limits.healthy_after, **rules,
         )  # fmt: skip
+        if self._executor.on_cluster or placeholders.UNDEALT_GPUS not in repr(process):
+            return process
+        return placeholders.with_gpus(process, ",".join(gpus.visible_gpus(env)))
 
     @property
     def _no_gpu(self) -> int | None:
@@ -190,7 +217,7 @@ class Planner:
     def _trains_on_gpu(self) -> bool:
         if self._executor.on_cluster:
             return self.profile.device != "cpu"
-        return bool(self.pool or (self.profile.device == "cuda" and self._assignable_gpus))
+        return bool(self.pool or (self.profile.device == "cuda" and self._assignable_gpus != []))
 
     def _site(self) -> Site:
         return Site(
@@ -203,6 +230,8 @@ class Planner:
             values=self.values,
             training_gpus=1 if self._trains_on_gpu else self._no_gpu,
             no_gpus=self._no_gpu,
+            cwd=self.manifest.cwd,
+            environ=self.caller,
         )
 
     def _helper(self, program: Program) -> Process:
@@ -214,6 +243,8 @@ class Planner:
         profile, workload = self.profile, self._workload
         if wants_tensorboard(profile):
             (python, folder), port = workload.tensorboard(site), self.manifest.ports["tb"]
+            if not workload.reports and not find_spec("tensorboard"):
+                raise UserError(f"TensorBoard is not installed. Run: {shlex.quote(python)} -m pip install tensorboard")
             argv = [python, "-P", "-m", "tensorboard.main", "--logdir", folder]
             argv += ["--host", profile.tensorboard_host, "--port", str(port)]
             # The fast loader is a second process, with a port of its own.
@@ -232,5 +263,5 @@ class Planner:
         elif wants_htop:
             self.notices.append("htop is not installed, so the run has no htop window.")
         if profile.visualise:
-            argv = module_argv(self.python, "rlaunch.play.watch", str(self.run.path), "{}")
+            argv = own_module_argv("rlaunch", "watch", str(self.run.path))
             yield Program("watch", argv, rules={"after": workload.leaders, "full_screen": True})

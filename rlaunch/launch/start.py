@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.config.notify import check_tracker, hide_hooks
 from rlaunch.config.placeholders import overlay
 from rlaunch.config.schema import Profile
@@ -61,6 +61,11 @@ class Request:
     cwd: str = field(default_factory=os.getcwd)
     code: Path | None = None  # a folder that `snapshot.keeping.freeze` made
     labels: list[str] = field(default_factory=list)
+    # These go into the manifest as they are.
+    sweep: str | None = None
+    after: str | None = None
+    after_dir: str | None = None
+    rerun_of: str | None = None
 
 
 def _git_commit(folder: str) -> str | None:
@@ -100,6 +105,9 @@ def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str
     """All that the manifest repeats from the profile is set here, so that a change to any key takes effect."""
     assert profile.seed is not None
     check_tracker(profile.notify)
+    if new_ports := [name for name in plan.port_names(profile) if name not in manifest.ports]:  # after `scale`
+        with Ports(profile.ports) as ports:
+            manifest = replace(manifest, ports=manifest.ports | ports.choose(new_ports))
     planner = plan.Planner(profile, run, manifest, caller, notices)
     processes = planner.plan()
     host = {"0.0.0.0": socket.gethostname()}.get(profile.tensorboard_host, profile.tensorboard_host)
@@ -108,6 +116,7 @@ def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str
         manifest,
         steps=profile.steps,
         seed=profile.seed,
+        time_limit=profile.time_limit,
         built_in=profile.built_in,
         task=plan.workload_of(profile).task(),
         return_tag=profile.metrics.tag if profile.metrics else None,
@@ -147,6 +156,8 @@ def _execute(planned: Planned, caller: dict[str, str], ports: Ports) -> None:
     try:
         executor_for(manifest.mode).start(run, manifest, planned.profile, caller, tokens)
     except RunError as error:
+        if isinstance(error, TryLater) and is_queued(run):
+            raise
         run.forget_secrets()
         run.end("failed", str(error))
         undo_failed_resume(run)
@@ -178,6 +189,10 @@ def _first_manifest(run: RunDir, request: Request, profile: Profile, mode: Mode)
         seed=profile.seed,
         built_in=profile.built_in,
         ports={},
+        sweep=request.sweep,
+        after=request.after,
+        after_dir=request.after_dir,
+        rerun_of=request.rerun_of,
         launches=[launch_record(run, profile, request.command, request.cwd, request.environ, Progress())],
     )
 
@@ -244,6 +259,8 @@ def release(run: RunDir, gpus: str | None = None) -> Planned:
             with planned_with_ports(run, manifest, profile, caller, notices, starts_now=True) as (planned, ports):
                 store(planned)
                 _execute(planned, caller, ports)
+        except TryLater:
+            raise
         except (UserError, OSError) as error:
             run.forget_secrets()
             run.end("failed", f"it could not start: {error}")

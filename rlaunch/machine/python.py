@@ -3,17 +3,18 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from subprocess import DEVNULL, TimeoutExpired
 from typing import Any
 
 from msgspec import Struct, convert
 
 import rlaunch
-from rlaunch.common.errors import UserError
+from rlaunch.common.children import tied
+from rlaunch.common.errors import RunError, UserError
 
 _PACKAGE = Path(rlaunch.__file__).parent
 _RUN_MODULE = str(_PACKAGE / "scripts" / "run_module.py")
@@ -50,6 +51,14 @@ def choose_python(requested: str | None, environ: Mapping[str, str], cwd: str = 
     return os.path.abspath(found)
 
 
+def python_beside(program: str) -> str | None:
+    """The interpreter of the venv or conda environment that holds this program."""
+    folder = Path(os.path.abspath(program)).parent
+    if not any(os.path.exists(folder.parent / mark) for mark in ("pyvenv.cfg", "conda-meta")):
+        return None
+    return shutil.which("python", path=folder)
+
+
 def activated(python: str, environ: Mapping[str, str]) -> dict[str, str]:
     """`environ` with the interpreter's folder leading PATH, and its environment named as the active one."""
     result, folder = dict(environ), Path(python).parent
@@ -61,6 +70,7 @@ def activated(python: str, environ: Mapping[str, str]) -> dict[str, str]:
         result["PATH"] = f"{folder}{os.pathsep}{search_path}"
     if (folder.parent / "pyvenv.cfg").exists():
         result["VIRTUAL_ENV"] = str(folder.parent)
+        result.pop("PYTHONHOME", None)
     else:
         result.pop("VIRTUAL_ENV", None)
     if (folder.parent / "conda-meta").exists():
@@ -83,7 +93,12 @@ class NoAnswerError(UserError):
 
 
 def ask(
-    python: str, function: str, *arguments: Any, environ: Mapping[str, str], cwd: str | None = None, timeout: float = 60
+    python: str,
+    function: str,
+    *arguments: Any,
+    environ: Mapping[str, str],
+    cwd: str | None = None,
+    timeout: float | None = 60,
 ) -> Any:
     """Call rlaunch's `module:function` in another interpreter. Its arguments and its answer travel as JSON.
 
@@ -93,21 +108,19 @@ def ask(
     with tempfile.NamedTemporaryFile() as answers, tempfile.TemporaryFile() as printed:
         argv = module_argv(python, function, json.dumps(arguments), answers.name)
         try:
-            status = subprocess.run(
-                argv, env=environ, cwd=cwd, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=printed,
-                timeout=timeout,
-            ).returncode  # fmt: skip
+            with tied(argv, env=environ, cwd=cwd, stdin=DEVNULL, stdout=DEVNULL, stderr=printed) as child:
+                status = child.wait(timeout)
             printed.seek(0)
             lines = printed.read().decode(errors="replace").strip().splitlines()[-ERROR_LINES:]
             lines += [f"It exited with status {status}."] * (status != 1 or not lines)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             lines = [f"It was still busy after {timeout:g} s."]
         except OSError as error:
             lines = [str(error)]
         items: list[Any] = []
         for kind, value in (json.loads(line) for line in answers if line.endswith(b"\n")):
             if kind == "error":
-                raise UserError(value)
+                raise (RunError if value[1] == RunError.exit_status else UserError)(value[0])
             if kind != "item":
                 return items if kind == "items" else value
             items.append(value)

@@ -47,7 +47,7 @@ def _answer(reference: str, arguments: str, path: str) -> None:
         except Exception as error:
             if not hasattr(error, "exit_status"):  # a UserError, whose module needs a newer Python
                 raise
-            print(json.dumps(["error", str(error)]), file=file)
+            print(json.dumps(["error", [str(error), error.exit_status]]), file=file)
 
 
 def _run(name: str, *arguments: str) -> None:

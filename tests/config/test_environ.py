@@ -7,8 +7,7 @@ from harness import python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlaunch.config.environ import environ_warnings
-from rlaunch.config.placeholders import escape, fill, overlay
+from rlaunch.config.placeholders import environ_warnings, escape, fill, overlay
 from rlaunch.config.schema import Profile
 
 
