@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from common import cpu_seconds, private_home, processes_of, rlaunch
 
-from rlaunch.curves.events import event_record
+from rlaunch.curves.binary_logs import event_record
 from rlaunch.runs import home
 
 TAGS = ["charts/episodic_return", *(f"losses/loss_{number}" for number in range(9))]

@@ -35,7 +35,7 @@ class ScriptRun:
         store_profile(self.dir, command_profile(command.split(), [load.parse_assignment(one) for one in settings]))
 
     def log(self, points, tag=EPISODES, folder="events", file="1"):
-        path = self.dir.path / folder / f"events.out.tfevents.{file}"
+        path = self.dir.output / folder / f"events.out.tfevents.{file}"
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as stream:
             writer = RecordWriter(stream)

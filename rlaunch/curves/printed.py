@@ -1,93 +1,129 @@
-"""`metrics.pattern`: returns that a script only prints become events, like those of any other script."""
+"""Numbers that a script prints: the matches of `metrics.pattern`, and the tables of Stable-Baselines3 and its kin.
 
+A log is bounded, so they are picked out as it is written, and kept beside it as JSON lines.
+"""
+
+import codecs
+import json
 import re
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from rlaunch.curves.events import event_record
-from rlaunch.curves.store import Index, LogPlace
-from rlaunch.runs.logs import older_part, plain
+from rlaunch.curves.settings import stored_settings
+from rlaunch.runs.files import replacing
+from rlaunch.runs.logs import LogWriter, older_part
 from rlaunch.runs.rundir import RunDir
 
-PIECE_BYTES = 32 * 1024
-HEAD_BYTES = 256
-MAX_LINE_CHARACTERS = 2000
-# Lines that are read together share one time. A restart among them moves it on by this much.
-TICK = 1e-4
+TAG = "printed/return"
+STEP, TIME, RESTART = "_printed_step", "_timestamp", "_restart"
+# A pattern is tried on this much at once, since a careless one takes quadratic time.
+SPAN = 2000
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+_LINE_END = re.compile(r"(\r*\n|\r(?=[^\r\n]))")
 _SUPERVISOR_LINE = re.compile(r"\[rlaunch [-\d]+ [:\d]+\] ")
+_TABLE_ROW = re.compile(r"\| ( *)([^|]*?) *\| *([^|]*?) *\| *")
 
 
-def _number(text: str) -> float:
+def _number(text: str | None) -> float | None:
     """Thousands may be set apart, as in 12,500."""
-    return float(re.sub(r",(?=\d{3}(?!\d))", "", text.strip().rstrip(",;.")))
+    with suppress(ValueError):
+        return float(re.sub(r",(?=\d{3}(?!\d))", "", (text or "").strip().rstrip(",;.")))
+    return None
 
 
-def _write_events(path: Path, tag: str, values: list[tuple[int, float]], now: float) -> None:
-    records = [] if path.exists() else [event_record(wall_time=now - TICK / 4, file_version="brain.Event:2")]
-    for step, value in values:
-        records.append(event_record(wall_time=now, step=step, summary={"value": [{"tag": tag, "simple_value": value}]}))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        file.writelines(records)
+class PrintedRows:
+    def __init__(self, pattern: str | None) -> None:
+        self._pattern = re.compile(pattern) if pattern else None
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._rest, self._searched = "", 0
+        self._table: dict[str, float] = {}
+        self._section, self._has_values = "", False
+        self._drawn: list[dict[str, Any]] = []
+
+    def _matches(self, line: str, is_whole: bool) -> Iterator[dict[str, Any]]:
+        """A long line is searched in spans that overlap by half, so that no match is cut."""
+        while self._pattern and (self._searched < len(line) if is_whole else self._searched + SPAN < len(line)):
+            end = self._searched + SPAN
+            self._searched, start = end - SPAN // 2 if end < len(line) else end, self._searched
+            for match in self._pattern.finditer(line, start, end):
+                if match.end() == end < len(line) and match.start() > start + SPAN // 2:
+                    self._searched = match.start()
+                    break
+                self._searched = max(self._searched, match.end())
+                if (step := _number(match["step"])) is not None and (value := _number(match["value"])) is not None:
+                    self._has_values = True
+                    yield {STEP: step, TAG: value}
+
+    def _table_row(self, line: str) -> dict[str, float] | None:
+        """The table that this line ends, if it does."""
+        if row := line.startswith("| ") and len(line) < SPAN and _TABLE_ROW.fullmatch(line):
+            indent, name, value = row.groups()
+            if name.endswith("/") and not value:
+                self._section = name
+            elif (parsed := _number(value)) is not None:
+                self._table[self._section + name if 0 < len(indent) < 5 else name] = parsed
+        elif line.startswith("-----") and not line.strip("- "):
+            table, self._table, self._section = self._table, {}, ""
+            return table
+        return None
+
+    def feed(self, output: bytes) -> Iterator[dict[str, Any]]:
+        *parts, self._rest = _LINE_END.split(_ESCAPE.sub("", self._rest + self._decoder.decode(output)))
+        for line, end in zip(parts[::2], parts[1::2], strict=True):
+            if line.startswith("[rlaunch ") and _SUPERVISOR_LINE.match(line):
+                yield from [{RESTART: 1}] if self._has_values else []
+                self._has_values = False
+            elif line[:1] in "|-" and (table := self._table_row(line)):
+                self._has_values = True
+                yield table
+            elif self._pattern and (len(line) > SPAN or self._pattern.search(line)):
+                rows = list(self._matches(line, is_whole=True))
+                yield from rows if rows != self._drawn else ()  # a progress bar is drawn many times
+                self._drawn = rows if end == "\r" else []
+            self._searched = 0
+        if len(self._rest) > 4 * SPAN:
+            yield from self._matches(self._rest, is_whole=False)
+            cut = min(self._searched or len(self._rest), len(self._rest) - SPAN)
+            self._rest, self._searched = self._rest[cut:], max(self._searched - cut, 0)
+
+    def encoded(self, output: bytes) -> bytes:
+        return "".join(json.dumps(row | {TIME: time.time()}) + "\n" for row in self.feed(output)).encode()
 
 
-class PrintedReturns:
-    """A pattern other than the last one gets a tag of its own, and reads the logs again from their start."""
+def values_file(run: RunDir, process: str, pattern: str | None) -> Path:
+    """Each pattern has its own, which starts with what the log held when the pattern was given."""
+    return run.printed_values(process, f"{zlib.crc32((pattern or '').encode(errors='replace')):08x}")
 
-    def __init__(self, run: RunDir, pattern: str, index: Index) -> None:
-        self._run, self._pattern, self._index = run, re.compile(pattern), index
-        if index.patterns[-1:] != [pattern]:
-            index.patterns, index.logs = [*index.patterns, pattern], {}
-        self.tag = "printed/return" if len(index.patterns) == 1 else f"printed/return-{len(index.patterns)}"
-        self._files: dict[str, Path] = {}
 
-    @staticmethod
-    def _pieces(log: Path, place: LogPlace, to_the_end: bool) -> Iterator[bytes]:
-        """Whole lines, across the log's rotation."""
-        reached = False
-        for path in (older_part(log), log):
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                head = file.read(HEAD_BYTES).hex()
-                if reached or not head.startswith(place.head) or file.seek(0, 2) < place.offset:
-                    if not reached and path != log:
-                        continue
-                    place.offset = 0
-                reached, place.head = True, head
-                while file.seek(place.offset) >= 0 and (piece := file.read(PIECE_BYTES)):
-                    end = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1
-                    if not end and len(piece) < PIECE_BYTES and not to_the_end and path == log:
-                        break
-                    place.offset += end or len(piece)
-                    yield piece[: end or None]
+def search_log(run: RunDir, process: str, pattern: str | None) -> None:
+    """Pick the values out of a log that was written without this pattern."""
+    path, log, rows = values_file(run, process, pattern), run.log(process), PrintedRows(pattern)
+    if log.exists() and not path.exists():
+        with replacing(path) as values:
+            for part in filter(Path.exists, (older_part(log), log)):
+                with part.open("rb") as file:
+                    values.writelines(map(rows.encoded, iter(lambda: file.read(64 * 1024), b"")))
+            values.write(rows.encoded(b"\n"))
 
-    def _matches(self, line: str) -> Iterator[tuple[int, float]]:
-        for match in self._pattern.finditer(line[:MAX_LINE_CHARACTERS]):
-            with suppress(ValueError, OverflowError, AttributeError):
-                if abs(step := int(_number(match["step"]))) < 2**62:
-                    yield step, _number(match["value"])
 
-    def _write(self, name: str, values: list[tuple[int, float]], now: float) -> Path | None:
-        if not values:
-            return None
-        path = self._files.setdefault(name, self._run.events / "printed" / name / f"events.out.tfevents.{now:.6f}")
-        _write_events(path, self.tag, values, now)
-        values.clear()
-        return path
+class ScriptLogWriter(LogWriter):
+    def __init__(self, run: RunDir, process: str) -> None:
+        super().__init__(run.log(process))
+        pattern = stored_settings(run).pattern
+        with suppress(OSError):
+            search_log(run, process, pattern)
+        self._rows, self._values = PrintedRows(pattern), values_file(run, process, pattern)
 
-    def refresh(self, to_the_end: bool) -> Iterator[Path | None]:
-        """Reads the processes' logs. Yields each event file that grew, and None where it can be paused."""
-        start = time.time()
-        for name in (member.name for member in self._run.manifest().members):
-            now, values = start, list[tuple[int, float]]()
-            for piece in self._pieces(self._run.log(name), self._index.logs.setdefault(name, LogPlace()), to_the_end):
-                for line in plain(piece.replace(b"\r", b"\n")).split("\n"):
-                    if not _SUPERVISOR_LINE.match(line):
-                        values.extend(self._matches(line))
-                        continue
-                    yield self._write(name, values, now)  # the program has ended
-                    if self._files.pop(name, None):
-                        self._index.restarts.append(now + TICK / 2)
-                        now += TICK
-                yield self._write(name, values, now)
+    def write(self, output: bytes) -> None:
+        super().write(output)
+        if values := self._rows.encoded(output):
+            with suppress(OSError), self._values.open("ab") as file:
+                file.write(values)
+
+
+def open_log(run: RunDir, process: str) -> LogWriter:
+    return LogWriter(run.log(process)) if run.manifest().built_in else ScriptLogWriter(run, process)

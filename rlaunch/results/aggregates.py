@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from rlaunch.common.errors import UserError, suggest
-from rlaunch.results.curves import Floats
+from rlaunch.results.reading import Floats
 
 RESAMPLES = 10_000
 MAX_BATCH_SCORES = 2_000_000

@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from rlaunch.common.errors import RunError, UserError, suggest
 from rlaunch.common.intervals import half_width
+from rlaunch.curves.reading import RETURN as RETURN
 from rlaunch.results import aggregates, grouping
 from rlaunch.results.aggregates import Aggregate, Range, Scale
-from rlaunch.results.curves import RETURN as RETURN
-from rlaunch.results.curves import Curve
 from rlaunch.results.grouping import differing as differing
+from rlaunch.results.reading import Curve
 from rlaunch.results.summary import Summary, summarise
 from rlaunch.runs.progress import NonFinite, non_finite_name
 from rlaunch.runs.rundir import RunDir
@@ -223,6 +223,7 @@ def compare(
     task_key: str | None = None,
     ranges: Mapping[str, Range] | None = None,
     legend: Sequence[str] = (),
+    minimize: bool = False,
 ) -> Comparison:
     """A run that cannot be read is left out, and named in `skipped`."""
     if threshold is not None and not math.isfinite(threshold):

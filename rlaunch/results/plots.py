@@ -14,8 +14,8 @@ from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.intervals import t_quantile
 from rlaunch.common.printable import printable
 from rlaunch.results.comparison import Comparison
-from rlaunch.results.curves import Curve, Floats
 from rlaunch.results.export import check_picture_name
+from rlaunch.results.reading import Curve, Floats
 from rlaunch.results.tables import spoken, window_text
 
 if TYPE_CHECKING:

@@ -6,10 +6,12 @@ import numpy as np
 
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
+from rlaunch.curves.arrangement import reach
+from rlaunch.curves.reading import RETURN, Curves
 from rlaunch.envs.families import built_in_family
 from rlaunch.results import grouping
 from rlaunch.results.aggregates import Range
-from rlaunch.results.curves import RETURN, Curve, Curves
+from rlaunch.results.reading import Curve, means
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, read_status
 
@@ -55,12 +57,12 @@ class Summary:
 
 def summarise(run: RunDir, metric: str) -> Summary:
     status, profile = read_status(run), stored_profile(run)
-    curves = Curves(run, profile)
-    curve, step, final = curves.means(metric), status.step, status.mean_return
-    if not profile.built_in and len(returns := curve if metric == RETURN else curves.means(RETURN)):
+    curves = Curves(run)
+    curve, step, final = means(curves, metric), status.step, status.mean_return
+    if not profile.built_in and len(returns := curve if metric == RETURN else means(curves, RETURN)):
         step, final = int(returns.steps[-1]), float(returns.values[-1])
     settings, seed = grouping.settings_of(run, profile)
     return Summary(
         status, profile, settings, seed, curves.names(), curve.thinned(DRAWN_POINTS), curve.record_highs(),
-        step, final, curves.is_from_earlier_attempt(),
+        step, final, reach(curves.arrangement().curve) != reach(curves.arrangement().latest),
     )  # fmt: skip

@@ -12,6 +12,7 @@ from tensorboard.summary import Writer
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.follower import ScriptFollower
+from rlaunch.curves.reading import Curves
 from rlaunch.doctor.script_curve import script_curve_checks
 from rlaunch.results.comparison import compare
 from rlaunch.results.reading import Run
@@ -49,7 +50,7 @@ def test_the_return_is_a_mean_over_a_window_unless_the_tag_is_a_mean(script, tag
     script.set(*settings)
     run = script.log([(step, 10) for step in range(199)] + [(199, 210)], tag).log([(500, 3)], "loss").finish()
     assert Run(run).status["mean_return"] == compare([run]).runs[0].final_return == expected
-    assert Run(run).curve()[-1] == metrics.return_curve(run)[-1] == (199, expected)
+    assert Run(run).curve()[-1] == Curves(run).sample()[-1] == (199, expected)
 
 
 def test_a_threshold_is_crossed_by_the_mean_and_not_by_a_lucky_episode(script):
@@ -79,7 +80,7 @@ def test_a_later_phase_that_counts_from_zero_follows_the_first(script, file):
 
 def test_a_linked_folder_is_read_and_its_events_are_kept(script, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    (script.dir.path / "events").symlink_to(scratch)
+    (script.dir.output / "events").symlink_to(scratch)
     (scratch / "circle").symlink_to(script.dir.path)
     script.log(line(1, 5)).finish()
     shutil.rmtree(scratch)
@@ -129,9 +130,9 @@ def test_a_tag_that_never_appears_is_reported_with_what_was_found(script):
 
 
 def test_a_file_that_grows_by_single_bytes_gives_each_value_once(script, tmp_path):
-    whole = (ScriptRun(tmp_path / "other").log(line(1, 3)).dir.path / "events/events.out.tfevents.1").read_bytes()
+    whole = (ScriptRun(tmp_path / "other").log(line(1, 3)).dir.output / "events/events.out.tfevents.1").read_bytes()
     follower = ScriptFollower(script.dir)
-    with (script.dir.path / "events.out.tfevents.1").open("wb", buffering=0) as file:
+    with (script.dir.output / "events.out.tfevents.1").open("wb", buffering=0) as file:
         for byte in whole:
             file.write(bytes([byte]))
             follower.finish()
@@ -139,7 +140,7 @@ def test_a_file_that_grows_by_single_bytes_gives_each_value_once(script, tmp_pat
 
 
 def test_tensors_and_zeros_are_scalars_too(script):
-    writer = Writer(str(script.dir.path))
+    writer = Writer(str(script.dir.output))
     for step, value in line(0, 3):
         writer.add_scalar(EPISODES, value, step)
     writer.close()

@@ -1,4 +1,4 @@
-"""The hook in users' interpreters: unseen by a script, and passed on to its children."""
+"""The hook in users' interpreters: it reports the logs that a script and its children write."""
 
 import json
 import os
@@ -6,17 +6,16 @@ import subprocess
 import sys
 
 import pytest
-from in_process import new_run
+from script_runs import ScriptRun
 
-from rlaunch.curves.claims import read_claims, with_hook
-from rlaunch.launch.snapshot.frozen import frozen_environ
-from rlaunch.launch.snapshot.record import take
+from rlaunch.curves.discovery import Logs, interpreters, with_hook, without_hook
 
 CHILD = """
-import builtins, json, os, sys, helper
-open("events.out.tfevents." + sys.argv[1], "w").close()
-ours = [folder for folder in sys.path if folder.endswith(("/hook", "/frozen"))]
-facts = [os.environ.get("PYTHONPATH"), helper.VALUE, hasattr(builtins, "customised"), ours]
+import builtins, json, os, signal, sys
+open(sys.argv[1] + ".csv", "w").close()
+open("input.csv").close()
+ours = [folder for folder in sys.path if folder.endswith("/hook")]
+facts = [hasattr(builtins, "customised"), ours, signal.getsignal(signal.SIGINT) is signal.default_int_handler]
 json.dump(facts, open(sys.argv[1] + ".json", "w"))
 """
 PARENT = """
@@ -34,33 +33,31 @@ if __name__ == "__main__":
     subprocess.run(child("inherited"))
     subprocess.run(child("copied"), env=os.environ.copy())
     subprocess.run(child("spawned"), close_fds=False)
-    os.system(" ".join(child("shell")))
+    os.system(" ".join([*child("background"), "& wait"]))
     os.spawnve(os.P_WAIT, sys.executable, child("exec"), os.environ)
     process = multiprocessing.get_context("spawn").Process(target=here, args=["multiprocessing"])
     process.start()
     process.join()
     subprocess.run(child("clean"), env={})
-    os.environ["PYTHONPATH"] = "/other"
-    subprocess.run(child("replaced"))
+    open("draft", "w").close()
+    os.replace("draft", "renamed.csv")
 """
 
 
 @pytest.mark.parametrize("has_own", [True, False])
-def test_a_script_sees_its_users_pythonpath_and_its_children_get_the_hooks(tmp_path, has_own):
-    run, work, site = new_run(tmp_path), tmp_path / "work", tmp_path / "site"
-    files = {work / "parent.py": PARENT, work / "child.py": CHILD, work / "helper.py": "VALUE = 'old'"}
+def test_a_script_and_its_children_report_their_logs_and_keep_their_own_sitecustomize(tmp_path, has_own):
+    run, work, site = ScriptRun(tmp_path / "run").dir, tmp_path / "work", tmp_path / "site"
+    files = {work / "parent.py": PARENT, work / "child.py": CHILD, work / "input.csv": ""}
     for path, text in (files | {site / "sitecustomize.py": "import builtins; builtins.customised = 1"}).items():
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
-    take(str(work), ["python", "parent.py"]).write(tmp_path / "code", whole=True)
-    (work / "helper.py").write_text("VALUE = 'edited'")
-    own = str(site) if has_own else None
-    env = {"PATH": os.defpath} | ({"PYTHONPATH": own} if own else {})
-    env = with_hook(env | frozen_environ(str(tmp_path / "code"), env), run)
-    subprocess.run([sys.executable, "parent.py"], cwd=work, env=env, check=True)
+    env = {"PATH": os.defpath} | ({"PYTHONPATH": str(site)} if has_own else {})
+    subprocess.run([sys.executable, "parent.py"], cwd=work, env=with_hook(env, run), check=True)
 
-    ways = ["parent", "inherited", "copied", "spawned", "shell", "exec", "multiprocessing"]
-    expected = {key: [own, "old", has_own, []] for key in ways} | {"replaced": ["/other", "old", False, []]}
+    ways = ["parent", "inherited", "copied", "spawned", "background", "exec", "multiprocessing"]
     seen = {path.stem: json.loads(path.read_text()) for path in work.glob("*.json")}
-    assert seen == expected | {"clean": [None, "edited", False, []]}
-    assert {path.suffix[1:] for path, _ in read_claims(run, set())} == set(expected)
+    assert seen == {way: [has_own, [], True] for way in ways} | {"clean": [False, [], True]}
+    list((logs := Logs(run)).refresh([], thorough=True))
+    assert {log.path.stem for log in logs.found.values()} == {*ways, "renamed"}
+    assert [one["python"] for one in interpreters(run)] == [sys.executable]
+    assert without_hook(with_hook(env, run)) == env

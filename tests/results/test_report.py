@@ -8,7 +8,7 @@ from script_runs import ScriptRun
 from rlaunch.common.errors import UserError
 from rlaunch.results import plots, tables
 from rlaunch.results.comparison import compare
-from rlaunch.results.curves import Curve
+from rlaunch.results.reading import Curve
 
 MEAN = "rollout/ep_rew_mean"
 

@@ -12,7 +12,7 @@ from script_runs import ScriptRun
 from rlaunch.common.errors import UserError
 from rlaunch.results.aggregates import bootstrap_interval, interquartile_mean, parse_ranges
 from rlaunch.results.comparison import compare
-from rlaunch.results.curves import trailing_means
+from rlaunch.results.reading import trailing_means
 
 SCORES = st.floats(-1e6, 1e6)
 
