@@ -1,8 +1,6 @@
 """What commands know of runs on other machines."""
 
 import os
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -101,20 +99,3 @@ def with_remote(statuses: list[RunStatus], sweep_name: str | None) -> list[RunSt
     asked = [status for remote, status in hosts.all_statuses(output.note) if str(remote) in wanted] if live else []
     ended = (status for status in statuses if status.name not in live)
     return [replace(one, host=every[one.name].host.name) if one.name in every else one for one in ended] + asked
-
-
-OVER_SSH = "over-ssh"
-
-
-def on_any_host(name: str, command: Callable[..., None]) -> Callable[..., None]:
-    from rlaunch.cli import routing
-
-    return routing.on_any_host(name, command)
-
-
-def receive() -> None:
-    from rlaunch.cli import app, serving
-    from rlaunch.common.references import import_object
-
-    del sys.argv[1]
-    typer.run(serving.server(lambda name: import_object(f"rlaunch.cli.commands.{app.COMMANDS[name]}")))

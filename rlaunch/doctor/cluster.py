@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlparse
 import rlaunch
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.doctor.check import Check, fail, ok, warn
-from rlaunch.launch.executors.slurm import submit
+from rlaunch.launch.executors.slurm import executor
 from rlaunch.launch.start import Planned
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs.rundir import RunDir
@@ -29,11 +29,11 @@ _PARTS = ("pyproject.toml", "README.md", "rlaunch", "algos", "envs", "profiles",
 
 
 def submission_check(planned: Planned) -> Check:
-    if job_id := submit.borrowed_job():
+    if job_id := executor.borrowed_job():
         return ok("slurm", f"it would run in the allocation of job {job_id}")
     try:
-        script = submit.batch_script(planned.run, planned.manifest, planned.profile)
-        submit.sbatch(planned.manifest, planned.profile, os.environ, "--test-only", script=script)
+        script = executor.batch_script(planned.run, planned.manifest, planned.profile)
+        executor.sbatch(planned.manifest, planned.profile, os.environ, "--test-only", script=script)
     except RunError as error:
         return fail("slurm", " ".join(str(error).split()), "sinfo -o '%P %D %c %m %G %l'  # then ask for what it has")
     return ok("slurm", f"sbatch accepts the job: {len(planned.manifest.nodes)} node(s), {planned.manifest.cores} cores")

@@ -11,8 +11,8 @@ from harness import SLEEP
 from rlaunch.common.errors import RunError
 from rlaunch.config import load
 from rlaunch.launch import start
-from rlaunch.launch.executors.slurm import node, submit
-from rlaunch.runs import jobs
+from rlaunch.launch.executors.slurm import executor, node
+from rlaunch.runs.jobs import SlurmJob
 from rlaunch.runs.records import Job
 from rlaunch.runs.rundir import RunDir
 
@@ -40,9 +40,10 @@ def commands(cli, monkeypatch):
     monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.chdir(cli.folder)
-    submit._slurm_version.cache_clear()
+    monkeypatch.setattr(executor, "RETRY_SECONDS", 0)
+    executor._slurm_version.cache_clear()
     yield cli.folder / "bin"
-    submit._slurm_version.cache_clear()
+    executor._slurm_version.cache_clear()
 
 
 @pytest.fixture
@@ -52,23 +53,23 @@ def pending(cli, commands):
 
 def test_a_job_is_asked_for_and_cancelled_on_the_cluster_that_took_it(commands, pending, monkeypatch):
     monkeypatch.setenv("SLURM_CLUSTERS", "near")
-    assert jobs.ask(pending.job.read()) == ("PENDING", "Priority")
-    submit.end_job(pending, 0)
+    assert SlurmJob(pending.job.read()).state() == ("PENDING", "Priority")
+    executor.end_job(pending)
     assert (commands / "cancelled").read_text() == "far 7\n"
 
 
 def test_a_run_from_elsewhere_cancels_no_job_that_it_names(commands, pending, tmp_path):
     foreign = RunDir(shutil.copytree(pending.path, tmp_path / "downloaded"))
-    assert not jobs.ask(foreign.job.read()).has_ended
-    submit.end_job(foreign, 0)
+    assert not SlurmJob(foreign.job.read()).state().has_ended
+    executor.end_job(foreign)
     assert not (commands / "cancelled").exists()
-    assert jobs.ask(Job("", pending.job.read().label, "me@login", cluster="far")).has_ended
+    assert SlurmJob(Job("", pending.job.read().label, "me@login", cluster="far")).state().has_ended
 
 
 def test_a_job_is_left_alone_while_slurm_cannot_say_whose_it_is(commands, pending):
     (commands / "silent").touch()
     with pytest.raises(RunError, match="Slurm does not answer"):
-        submit.end_job(pending, 0)
+        executor.end_job(pending)
     assert not (commands / "cancelled").exists() and not pending.job.read().over
 
 
@@ -78,7 +79,7 @@ def test_a_job_is_left_alone_while_slurm_cannot_say_whose_it_is(commands, pendin
 )
 def test_steps_share_what_each_version_of_slurm_can_share(commands, version, expected):
     (commands / "version").write_text(version)
-    argv = submit.step_argv(Job("7", "run", "me@login"), "n1", ["true"])
+    argv = executor.step_argv(Job("7", "run", "me@login"), "n1", ["true"])
     assert {"--overlap", "--mem=0"} & set(argv) == expected
     assert ("--immediate=20" in argv) == ("--mem=0" in expected)
 

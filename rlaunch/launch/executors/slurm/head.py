@@ -6,28 +6,31 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.keeper import process_tree
 from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.keeper.keeper import Keeper
 from rlaunch.launch import notifier, start
-from rlaunch.launch.executors.slurm import allocation
-from rlaunch.launch.executors.slurm.submit import step_argv, step_environ
+from rlaunch.launch.executors.slurm.executor import step_argv, step_environ
+from rlaunch.launch.executors.slurm.node import check_shared
+from rlaunch.machine.network import address_towards
 from rlaunch.runs import jobs
 from rlaunch.runs.identity import Identity
+from rlaunch.runs.jobs import SlurmJob
 from rlaunch.runs.logs import LogReader, last_error
-from rlaunch.runs.records import Job, KeeperRecord, ProcessRecord
+from rlaunch.runs.records import Job, KeeperRecord, Node, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 
 MAX_QUICK_EXITS = 3
 QUICK_SECONDS = 30.0
+# The job has waited long for its nodes, so it does not give them up for a busy controller.
+RETRY_SECONDS = 1800.0
 
 
 class NodeRunners:
@@ -37,7 +40,7 @@ class NodeRunners:
         self._run, self._job, self._record = run, job, record
         self._nodes = [node.name for node in run.manifest().nodes]
         self._runners: dict[str, tuple[Identity, float]] = {}
-        self._quick_exits = Counter[str]()
+        self._quick_exits, self._next_try = Counter[str](), 0.0
 
     def _start(self, node: str) -> None:
         argv, environ = (
@@ -50,11 +53,16 @@ class NodeRunners:
         self._runners[node] = Identity.of(runner.pid), time.monotonic()
 
     def _is_lost(self, node: str) -> bool:
+        """Raises `TryLater` while Slurm does not answer, which fails srun on a sound node too."""
+        try:
+            if node != self._nodes[0] and node not in SlurmJob(self._job).node_names(jobs.STATUS_SECONDS):
+                return True
+        except TryLater:
+            raise
+        except RunError:  # the job is ending
+            pass
         is_quick = time.monotonic() - self._runners[node][1] < QUICK_SECONDS
         self._quick_exits[node] = self._quick_exits[node] + 1 if is_quick else 0
-        with suppress(RunError):
-            if node not in allocation.node_names(self._job):
-                return True
         return self._quick_exits[node] >= MAX_QUICK_EXITS
 
     def _give_up(self, node: str) -> None:
@@ -69,13 +77,14 @@ class NodeRunners:
         print(f"{node} was lost, so its processes move to the other nodes.", flush=True)
 
     def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
-        for node in self._nodes:
+        for node in self._nodes if time.monotonic() > self._next_try else ():
             if node in self._record.lost_nodes or (node in self._runners and self._runners[node][0].is_alive()):
                 continue
-            if node in self._runners and self._is_lost(node):
-                self._give_up(node)
-            else:
-                self._start(node)
+            try:
+                self._give_up(node) if node in self._runners and self._is_lost(node) else self._start(node)
+            except TryLater:
+                self._next_try = time.monotonic() + jobs.STATUS_SECONDS
+                return
 
     def dismiss(self) -> None:
         """The runners stop when they read the outcome or our record. srun would signal their programs too."""
@@ -84,14 +93,34 @@ class NodeRunners:
 
 
 def _own_job(run: RunDir, run_id: str) -> Job | None:
-    """None if the run has been resumed by another job. `up` records ours just after submitting it."""
+    """None if the run has another job by now. `up` records ours just after submitting it."""
     for _ in range(600):
         if run.manifest().id != run_id:
             return None
-        if (job := run.job.read()) and job.id == os.environ["SLURM_JOB_ID"]:
-            return job
+        if job := run.job.read():
+            return job if job.id == os.environ["SLURM_JOB_ID"] else None
         time.sleep(0.2)
     return None
+
+
+def _settle(run: RunDir, job: SlurmJob) -> None:
+    """Plan the run onto the nodes that Slurm gave. This one comes first."""
+    own, addresses = os.environ["SLURMD_NODENAME"], job.addresses()
+    names = sorted(addresses, key=lambda name: name != own)
+    if others := names[1:]:
+        try:
+            addresses[own] = address_towards(addresses[others[0]])
+        except OSError as error:
+            raise RunError(f"{own} finds no way to {addresses[others[0]]}: {error}. Check its NodeAddr") from None
+    used = names[: len(run.manifest().nodes)] if job.record.borrowed else names
+    cores = int(job.allocated("%C")) * len(used) // len(names)
+    start.settle_on(run, [Node(name, addresses[name]) for name in used], cores)
+
+
+def _requeue(job: SlurmJob) -> None:
+    """Unless Slurm is cancelling or requeueing it already. Little time is left, so no answer is waited for long."""
+    if job.state(seconds=10).name == "RUNNING":
+        job.command("scontrol", "requeue", job.record.id, seconds=10)
 
 
 def _after_interruption(run: RunDir, job: Job, keeper: Keeper, cause: int) -> None:
@@ -99,35 +128,44 @@ def _after_interruption(run: RunDir, job: Job, keeper: Keeper, cause: int) -> No
         run.end("stopped", f"the allocation of job {job.id} ended, or the run's step was cancelled")
     elif cause == signal.SIGUSR1 and not keeper.record.working:
         run.end("failed", "its time limit came before it had begun to work. Raise --time")
-    elif jobs.ask(job).name == "RUNNING":  # otherwise Slurm is cancelling or requeueing it already
+    else:
         try:
-            jobs.command_for(job, "scontrol", "requeue", job.id)
+            jobs.patiently(lambda: _requeue(SlurmJob(job)), RETRY_SECONDS)
         except RunError as error:
             run.end("stopped", f"its job had to end, and could not be requeued. {error}")
 
 
+def _keep(run: RunDir, job: Job, signals: list[int]) -> None:
+    check_shared(run, os.environ["SLURMD_NODENAME"])
+    earlier = run.keeper.read()  # of the start before a requeue
+    if earlier is None and (before := jobs.predecessor(run)) and not jobs.has_succeeded(before):
+        raise RunError(f"it did not start, since {before.name} did not finish")
+    jobs.patiently(lambda: None if signals or run.outcome.exists() else _settle(run, SlurmJob(job)), RETRY_SECONDS)
+    record = KeeperRecord(Identity.own(), seconds=earlier.seconds if earlier else 0)
+    keeper = Keeper(run, NodeRunners(run, job, record), record)
+    keeper.keep(signals)
+    record.interrupted = not run.outcome.exists()
+    keeper.close()
+    if signals and record.interrupted:
+        _after_interruption(run, job, keeper, signals[0])
+
+
 def main(path: str, run_id: str) -> None:
+    """The job succeeds only if the run does, since other jobs may depend on it."""
     run, signals = RunDir(Path(path)), catch_signals((*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2))
     if (job := _own_job(run, run_id)) is None:
-        return
+        sys.exit(1)
     try:
         if not run.outcome.exists():
-            nodes = allocation.nodes_of(job, own=os.environ["SLURMD_NODENAME"])
-            used = nodes[: len(run.manifest().nodes)] if job.borrowed else nodes
-            start.settle_on(run, used, allocation.core_count(job) * len(used) // len(nodes))
-            record = KeeperRecord(Identity.own())
-            keeper = Keeper(run, NodeRunners(run, job, record), record)
-            keeper.keep(signals)
-            record.interrupted = not run.outcome.exists()
-            keeper.close()
-            if signals and record.interrupted:
-                _after_interruption(run, job, keeper, signals[0])
+            _keep(run, job, signals)
     except UserError as error:
         run.end("failed", str(error))
+    has_succeeded = jobs.has_succeeded(run)
     if run.outcome.exists():
         run.forget_secrets()
         run.job.write(replace(job, over=True))
         notifier.note_end(run, linger=True)
+    sys.exit(0 if has_succeeded else 1)
 
 
 if __name__ == "__main__":

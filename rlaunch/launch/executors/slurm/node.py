@@ -4,29 +4,61 @@ import errno
 import os
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.config import placeholders
 from rlaunch.keeper import process_tree
 from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.keeper.pool import SupervisorPool
 from rlaunch.keeper.supervisor import Placement, fork_supervisor
-from rlaunch.launch.executors.slurm.allocation import node_of
-from rlaunch.launch.executors.slurm.submit import outside_job
+from rlaunch.launch.executors.slurm.executor import outside_job
 from rlaunch.machine.gpus import MASK, masked_gpus
+from rlaunch.runs import private
 from rlaunch.runs.identity import Identity
-from rlaunch.runs.records import Process
+from rlaunch.runs.records import Member, Node, Process
 from rlaunch.runs.rundir import RunDir
 
 # How long the run's files may stay unreadable, as on NFS just after another machine has replaced them.
 STALE_SECONDS = 120.0
+# The batch script's shell and rlaunch's own processes set these for themselves.
+_NOT_OF_THE_JOB = ("_", "PWD", "OLDPWD", "SHLVL", "LC_CTYPE")
+
+
+def check_shared(run: RunDir, node: str) -> None:
+    """The run's folder is shared, or this would not be running. All else that a node needs may not be."""
+    manifest, secrets = run.manifest(), private.find(run.path)
+    if not (run.caller_environ.exists() and os.access(run.caller_environ.path.parent, os.W_OK)):
+        raise RunError(
+            f"{node} cannot read and write {secrets or run.path}, which holds the run's variables. "
+            "Set RLAUNCH_HOME to a folder that the nodes share"
+        )
+    for folder in filter(None, (manifest.cwd, manifest.working_copy)):
+        if not os.path.isdir(folder):
+            raise RunError(f"{node} has no folder {folder}. Start the run from a folder that the nodes share")
+
+
+def environ_in_job(planned: Mapping[str, str], caller: Mapping[str, str], job: Mapping[str, str]) -> dict[str, str]:
+    """What Slurm or a site's prolog has set replaces what came from the login node, but not what the profile sets."""
+    planned, submitted = outside_job(planned), outside_job(caller)
+    set_here = (name for name, value in job.items() if value != submitted.get(name))
+    own = (name for name in set_here if name not in _NOT_OF_THE_JOB and not name.startswith("RLAUNCH_"))
+    return planned | {name: job[name] for name in own if planned.get(name) == submitted.get(name)}
+
+
+def node_of(member: Member, position: int, nodes: list[Node], lost: list[str]) -> str:
+    """A lost node's processes are dealt out to the others by their `position` in the run."""
+    planned = nodes[member.node % len(nodes)].name
+    left = [node.name for node in nodes if node.name not in lost]
+    return left[position % len(left)] if planned in lost else planned
 
 
 class NodeBackend:
-    """Gives each process this node's share of the job: Slurm's variables, and its GPUs in turn."""
+    """Gives each process this node's share of the job: its variables, and its GPUs in turn."""
 
     def __init__(self, run: RunDir, node: str) -> None:
         self._run, self._node = run, node
@@ -41,11 +73,10 @@ class NodeBackend:
         return {MASK: ",".join(self._gpus.setdefault(process.name, dealt))}
 
     def _placed(self, process: Process) -> Placement:
-        of_job = {name: value for name, value in os.environ.items() if name.startswith("SLURM")}
-        env = outside_job(process.env) | of_job | self._mask(process)
+        env = environ_in_job(process.env, self._run.caller_environ.require(), os.environ) | self._mask(process)
         if env.get(MASK):
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Slurm's numbering. CUDA's own could pick another job's GPU
-        return Placement(self._node, replace(process, env=env))
+        return Placement(self._node, placeholders.with_gpus(replace(process, env=env), env.get(MASK, "")))
 
     def start(self, names: list[str]) -> dict[str, Identity]:
         specs = filter(None, (self._run.spec(name).read() for name in names))
@@ -93,6 +124,11 @@ def _time_to_stop(run: RunDir) -> float:
 
 def main(path: str, node: str) -> None:
     run = RunDir(Path(path))
+    try:
+        check_shared(run, node)
+    except RunError as error:
+        run.end("failed", str(error))
+        return
     run_id, supervisors = run.manifest().id, SupervisorPool(run, NodeBackend(run, node))
     signals = catch_signals(STOP_SIGNALS)
     process_tree.adopt_orphans()
