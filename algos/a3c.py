@@ -3,14 +3,17 @@
 from torch import Tensor, nn
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos.agent import Agent
 from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
+from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
 
 
 class A3C(Agent):
+    traceable = True
+
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
         self.encoder = Encoder(spaces, settings)

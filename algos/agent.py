@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from rlaunch.algos.distributions import make_distribution
 from rlaunch.algos.normalisation import RewardNormaliser
-from rlaunch.algos.rollout import Rollout, State, join_states, side_by_side
+from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Array, Spaces
-
-__all__ = ["Agent", "RandomAgent", "ReplayAgent", "Rollout", "State", "SynchronousAgent", "join_states", "side_by_side"]
 
 # Sums a tensor over all the synchronous workers, in place.
 Total = Callable[[Tensor], Tensor]
@@ -22,15 +20,19 @@ Total = Callable[[Tensor], Tensor]
 class Agent(nn.Module):
     # Where this is set, `act` gives action values, and the best is taken but for this share of steps.
     epsilon: float | None = None
-    # False once `act` changes in more than its weights, which a trace of it would miss.
-    traceable = True
+    # Whether `act` depends on nothing but its arguments and the weights, so that `agent.trace` may replay it.
+    traceable = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.traceable = vars(cls).get("traceable", False)  # a parent cannot vouch for what its subclass adds
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
         self.spaces, self.settings = spaces, settings
         # Turns the outputs of `act` into actions, in training, evaluation and export alike. An agent may replace it.
         self.action_distribution = make_distribution(spaces)
-        self.reward_normaliser = RewardNormaliser() if settings.normalise_rewards else None
+        self.reward_normaliser = RewardNormaliser(settings.scaled_reward_limit) if settings.normalises_rewards else None
 
     def initial_state(self, batch: int) -> State:
         """The recurrent state before any observation."""
@@ -83,6 +85,9 @@ class SynchronousAgent(Agent):
 
     def before_rollout(self, augmentation: str) -> None:
         """Called in each worker before it plays. `augmentation` is the profile's `env.augment`."""
+
+    def after_rollout(self, rollout: Rollout, total: Total) -> None:
+        """Called in each worker once it has played, before any bonus or normalisation changes the rewards."""
 
     def prepare(self, rollout: Rollout, total: Total) -> tuple[Any, dict[str, Tensor]]:
         """The batch that `sample_loss` gets in every epoch, and scalars to log."""

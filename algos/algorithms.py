@@ -1,7 +1,7 @@
 """What the launcher knows of each algorithm. No torch here: the command line reads these records.
 
-To add an algorithm, write its agent and give it a line in `ALGORITHMS`. It needs a subclass of `Algorithm` only if
-it has checks or a memory estimate of its own.
+To add an algorithm, write its agent and give it a record in `ALGORITHMS`, which names the keys that it reads. It needs
+a subclass of `Algorithm` only if it has checks or a memory estimate of its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -59,9 +59,12 @@ Recent = Callable[[str], float | None]
 @dataclass(frozen=True)
 class Algorithm:
     agent: str  # its class, as `module:name`
-    loop: str = "asynchronous"  # a key of `rlaunch.launch.loops.LOOPS`
+    reads: tuple[str, ...]  # the keys and sections of a profile that it reads, of those in `AGENT_KEYS`
+    loop: str = "asynchronous"  # a key of `rlaunch.launch.agent_programs.LOOPS`
     hook: str = "loss"  # the agent's method that the loop learns through
     is_base: bool = False  # a class to subclass, which `agent.name` cannot name
+    normalises_rewards: bool = False  # unless the profile says
+    acts_on_rewards: bool = False  # whether its policy gets the last reward, so that its weights depend on the scale
 
     def problems(self, profile: Training) -> Iterator[Problem]:
         if profile.training_env.augment == "random":
@@ -71,14 +74,11 @@ class Algorithm:
         """0 for an algorithm that does not use the profile's `replay` section."""
         return 0
 
-    def resume_notices(self, profile: Training) -> list[str]:
-        """What a checkpoint leaves out."""
-        return []
-
     def largest_return(self, profile: Training) -> float | None:
         """The bound on what the critic has to predict, if there is one."""
         agent = profile.agent
-        return agent.reward_scale / (1 - agent.gamma) if agent.clip_rewards and agent.gamma < 1 else None
+        is_bounded = agent.clip_rewards and agent.gamma < 1 and not agent.normalises_rewards
+        return agent.reward_scale / (1 - agent.gamma) if is_bounded else None
 
     def findings(self, profile: Training, step: int, recent: Recent) -> Iterator[Finding]:
         return iter(())
@@ -116,9 +116,6 @@ class _Ppo(Algorithm):
     def problems(self, profile: Training) -> Iterator[Problem]:
         return _minibatch_problems(profile.agent)
 
-    def largest_return(self, profile: Training) -> float | None:
-        return None if profile.agent.ppo.scale_rewards else super().largest_return(profile)
-
 
 def _minibatch_problems(agent: "AgentSettings") -> Iterator[Problem]:
     if agent.rollout < agent.ppo.minibatches:
@@ -144,9 +141,6 @@ class _R2d2(Algorithm):
         sequence = 22 * (agent.r2d2.burn_in + agent.rollout + 1) + 8 * agent.memory + 100
         return frame_bytes + 8 + sequence // agent.rollout
 
-    def resume_notices(self, profile: Training) -> list[str]:
-        return [f"The replay buffer is not saved: learning goes on after {profile.replay.warm_up:,} new steps."]
-
 
 class _Standalone(Algorithm):
     def problems(self, profile: Training) -> Iterator[Problem]:
@@ -154,35 +148,59 @@ class _Standalone(Algorithm):
         if profile.agent.curiosity.variant != "none":
             yield Problem("agent.curiosity.variant", "curiosity cannot join an agent's own update. Set it to none.")
 
-    def resume_notices(self, profile: Training) -> list[str]:
-        return ["The agent's weights and optimizers are restored. A replay buffer is not saved, and fills again."]
-
     def largest_return(self, profile: Training) -> float | None:
         return None  # the agent may add rewards of its own, as SAC adds entropy
 
 
+def _agent(*keys: str) -> tuple[str, ...]:
+    return tuple(f"agent.{key}" for key in keys)
+
+
+_ENCODER = _agent(
+    "convolutions", "grid_convolutions", "impala", "keypoints", "global_pool", "dense", "layer_norm", "activation",
+    "initial_weights",
+)  # fmt: skip
+_REWARDS = _agent("clip_rewards", "reward_scale", "normalise_rewards", "scaled_reward_limit", "gamma", "curiosity")
+_LEARNS = (*_ENCODER, *_REWARDS, "agent.trace", "optimizer")
+_ACTOR_CRITIC = (
+    *_LEARNS,
+    *_agent("gae_lambda", "entropy_weight", "value_weight", "normalise_advantages", "initial_std"),
+)
+_ASYNCHRONOUS = ("agent.reduction", "server")
+_SYNCHRONOUS = ("learner.precision", "server.host")
+_CENTRAL = ("learner", "server.host")
+
 ALGORITHMS: dict[str, Algorithm] = {
-    "a3c": Algorithm("rlaunch.algos.a3c:A3C"),
-    "feudal": _Feudal("rlaunch.algos.feudal:FeUdal"),
-    "ppo": _Ppo("rlaunch.algos.ppo:PPO", "synchronous", "sample_loss"),
-    "r2d2": _R2d2("rlaunch.algos.r2d2:R2D2", "central"),
-    "vtrace": Algorithm("rlaunch.algos.vtrace:VTrace", "central"),
-    "random": Algorithm("rlaunch.algos.agent:RandomAgent"),
-    "asynchronous": Algorithm("rlaunch.algos.agent:Agent", is_base=True),
-    "synchronous": _Synchronous("rlaunch.algos.agent:SynchronousAgent", "synchronous", "sample_loss", is_base=True),
-    "standalone": _Standalone("rlaunch.algos.standalone:StandaloneAgent", "standalone", "update", is_base=True),
-}
-# What a user's class trains as until it has been asked, and in runs that were stored without the answer.
+    "a3c": Algorithm("rlaunch.algos.a3c:A3C", (*_ACTOR_CRITIC, "agent.memory", *_ASYNCHRONOUS)),
+    "feudal": _Feudal("rlaunch.algos.feudal:FeUdal", (*_ACTOR_CRITIC, "agent.memory", "agent.feudal", *_ASYNCHRONOUS)),
+    "ppo": _Ppo(
+        "rlaunch.algos.ppo:PPO", (*_ACTOR_CRITIC, "agent.ppo", *_SYNCHRONOUS), "synchronous", "sample_loss",
+        normalises_rewards=True,
+    ),
+    "r2d2": _R2d2(
+        "rlaunch.algos.r2d2:R2D2", (*_LEARNS, "agent.memory", "agent.r2d2", "replay", *_CENTRAL), "central",
+        acts_on_rewards=True,
+    ),
+    "vtrace": Algorithm(
+        "rlaunch.algos.vtrace:VTrace", (*_ACTOR_CRITIC, "agent.memory", "agent.vtrace", *_CENTRAL), "central"
+    ),
+    "random": Algorithm("rlaunch.algos.agent:RandomAgent", ("server",)),
+    "asynchronous": Algorithm("rlaunch.algos.agent:Agent", (*_LEARNS, *_ASYNCHRONOUS), is_base=True),
+    "synchronous": _Synchronous(
+        "rlaunch.algos.agent:SynchronousAgent", (*_LEARNS, *_SYNCHRONOUS), "synchronous", "sample_loss", is_base=True
+    ),
+    "standalone": _Standalone(
+        "rlaunch.algos.standalone:StandaloneAgent", _LEARNS, "standalone", "update", is_base=True
+    ),
+}  # fmt: skip
+# The keys that not every agent reads.
+AGENT_KEYS = tuple(dict.fromkeys(key for algorithm in ALGORITHMS.values() for key in algorithm.reads))
+# What a user's class trains as until it has been imported, and in runs that were stored without the answer.
 DEFAULT = "asynchronous"
 
 
 def algorithm_of(settings: "AgentSettings") -> Algorithm:
-    return ALGORITHMS.get(settings.name) or ALGORITHMS[settings.trains_as or DEFAULT]
-
-
-def is_unsettled(settings: "AgentSettings") -> bool:
-    """Whether the agent is a user's class whose parent is not known yet."""
-    return settings.name not in ALGORITHMS and settings.trains_as is None
+    return settings.algorithm
 
 
 def nearest_parent(agent_class: type) -> str | None:

@@ -11,13 +11,15 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlaunch.algos.agent import Agent, Rollout, with_normalised_rewards
+from rlaunch.algos.agent import Agent, SynchronousAgent, with_normalised_rewards
 from rlaunch.algos.distributions import make_distribution
 from rlaunch.algos.networks import Encoder, orthogonal
+from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings, Convolution
 from rlaunch.envs.base import Spaces
 
 MODULE_NAME = "curiosity"
+COLUMNS_AT_ONCE = 4  # of a synchronous batch, whose features would otherwise outgrow the cache
 _PAPER_BONUS_WEIGHTS = {"action": 0.01, "state": 0.5, "stateAenc": 0.5}
 
 
@@ -124,3 +126,23 @@ def whole_loss(agent: Agent, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor
     rewarded, bonus = curiosity.reward(rollout, errors)
     loss, scalars = agent.loss(rewarded)
     return loss + own_loss, scalars | own_scalars | bonus
+
+
+@torch.no_grad()
+def with_bonus(agent: Agent, rollout: Rollout) -> tuple[Rollout, dict[str, Tensor]]:
+    """For the synchronous loop: a batch with the bonus of the agent's curiosity, if it has any."""
+    if (curiosity := curiosity_of(agent)) is None:
+        return rollout, {}
+    parts = torch.arange(rollout.rewards.shape[1], device=rollout.rewards.device).split(COLUMNS_AT_ONCE)
+    return curiosity.reward(rollout, torch.cat([curiosity(rollout.columns(part))[0] for part in parts], 1))
+
+
+def whole_sample_loss(
+    agent: SynchronousAgent, batch: object, rollout: Rollout, times: Tensor, columns: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The agent's loss on a minibatch, with that of its curiosity if it has any."""
+    loss, scalars = agent.sample_loss(batch, times, columns)
+    if (curiosity := curiosity_of(agent)) is None:
+        return loss, scalars
+    _, own_loss, own_scalars = curiosity(rollout.transitions(times, columns))
+    return loss + own_loss, scalars | own_scalars

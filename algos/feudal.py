@@ -1,7 +1,8 @@
 """FeUdal networks (Vezhnevets et al. 2017, arXiv 1703.01161).
 
 A manager sets goals: directions in a latent state space. A worker is rewarded for following them.
-The recurrent state keeps the last `horizon` steps of the manager, oldest first.
+The recurrent state keeps the last `horizon` steps of the manager, oldest first. With default settings this is the
+paper's algorithm; `feudal_additions` has the parts that a profile can put in.
 """
 
 from collections.abc import Iterator
@@ -11,31 +12,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from rlaunch.algos import goal_space, losses
-from rlaunch.algos.agent import Agent, Rollout, State
+from rlaunch.algos import losses
+from rlaunch.algos.agent import Agent
 from rlaunch.algos.distributions import ActionNoise
+from rlaunch.algos.feudal_additions import PerceptManager, RandomGoals, StepDistances, novelty
 from rlaunch.algos.goal_space import (
+    LatentSpace,
+    ManagerLayout,
+    Outputs,
     episode_ages,
     goal_alignment,
     intrinsic_rewards,
     window_sum,
     window_weights,
-    windows,
 )
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
-from rlaunch.algos.random_goals import RandomGoals
+from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
-
-__all__ = [
-    "FeUdal", "FeudalState", "Outputs", "episode_ages", "goal_alignment", "intrinsic_rewards", "window_sum",
-    "window_weights", "windows",
-]  # fmt: skip
-
-# A manager with a memory of its own is credited for its output over this length, until the output is longer. Scaled
-# to unit length, its first small outputs would turn with every noisy advantage.
-FULL_GOAL_LENGTH = 3.0
-OUTPUT_DECAY = 1e-4  # keeps that output near the length at which it can still turn
 
 
 class FeudalState(NamedTuple):
@@ -48,28 +42,22 @@ class FeudalState(NamedTuple):
     age: Tensor  # [B], of the latest step
 
 
-class Outputs(NamedTuple):
-    logits: Tensor  # [T, B, ...], the action distribution's parameters
-    worker_features: Tensor
-    manager_features: Tensor  # the pooled outputs of its LSTM, and with `manager_memory` then the percepts
-    latents: Tensor  # [horizon + T, B, goal_size], the state's history first
-    goals: Tensor  # likewise, as the worker got them
-    ages: Tensor  # [T, B]
-    state: State  # a `FeudalState`, and with random goals also each game's episode number
-
-
 class FeUdal(Agent):
+    traceable = True
+
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
         feudal = settings.feudal
-        goal_size, embedding, memory = feudal.goal_size, feudal.embedding, feudal.manager_memory
-        self.horizon = feudal.horizon
+        goal_size, embedding, self.horizon = feudal.goal_size, feudal.embedding, feudal.horizon
         self.encoder = Encoder(spaces, settings)
-        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size), 0.1 if feudal.distance_weight else 1.0)
-        inputs = self.encoder.size if memory else goal_size
-        self.manager = nn.LSTMCell(inputs, memory or goal_size)
-        self.manager_critic = orthogonal(nn.Linear(inputs + self.manager.hidden_size, 1), 0.1)
-        self.goal_head = orthogonal(nn.Linear(memory, goal_size), 1.0) if memory else nn.Identity()
+        self.space = (StepDistances if feudal.distance_weight else LatentSpace)(settings)
+        self.layout = layout = (PerceptManager if feudal.manager_memory else ManagerLayout)(feudal, self.encoder.size)
+
+        self.latent = orthogonal(nn.Linear(self.encoder.size, goal_size), self.space.gain)
+        self.manager = nn.LSTMCell(layout.input_size, layout.hidden_size)
+        self.manager_critic = orthogonal(nn.Linear(layout.input_size + layout.hidden_size, 1), 0.1)
+        self.goal_head = layout.goal_head()
+
         self.worker = Memory(self.encoder.size, settings.memory)
         self.action_embeddings = orthogonal(nn.Linear(settings.memory, spaces.actions * embedding), 0.1)
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
@@ -117,10 +105,9 @@ class FeUdal(Agent):
         percepts = self.encoder(observations)
 
         new_latents = self.latent(percepts)
-        sees_percepts = self.settings.feudal.manager_memory is not None
-        slot_hidden, slot_cell = self._dilated(percepts if sees_percepts else new_latents, ages, before)
+        slot_hidden, slot_cell = self._dilated(self.layout.inputs(percepts, new_latents), ages, before)
         pooled = window_sum(slot_hidden, weights)
-        manager_features = torch.cat([pooled, percepts], -1) if sees_percepts else pooled
+        manager_features = self.layout.features(pooled, percepts)
         new_goals = self.goal_outlet(normalize(self.goal_head(pooled), dim=-1))
         if self.random_goals and episodes:
             numbers = episodes[0] + starts.cumsum(0)
@@ -144,25 +131,17 @@ class FeUdal(Agent):
     def _values(self, out: Outputs) -> tuple[Tensor, Tensor, Tensor]:
         """The manager's values, and the worker's of the game's and the intrinsic reward. Each is `[T, B]`."""
         pooled, percepts = out.manager_features.tensor_split([self.manager.hidden_size], -1)
-        seen = percepts if self.settings.feudal.manager_memory else out.latents[self.horizon :]
+        seen = self.layout.inputs(percepts, out.latents[self.horizon :])
         manager_values = self.manager_critic(torch.cat([seen, pooled / self.horizon], -1)).squeeze(-1)
         game_values, intrinsic_values = self.worker_critics(out.worker_features).unbind(-1)
         return manager_values, game_values, intrinsic_values
-
-    def _worker_rewards(self, out: Outputs) -> Tensor:
-        """`[T, B]`, for following the goals up to each step."""
-        feudal = self.settings.feudal
-        rewards = goal_space.progress_rewards if feudal.distance_weight else intrinsic_rewards
-        # An advantage that is standardised anyway gets a reward whose return is between -1 and 1.
-        scale = 1 - feudal.intrinsic_gamma if feudal.standardise_intrinsic else feudal.intrinsic_weight
-        return scale * rewards(out.latents, out.goals, out.ages, self.horizon).detach()
 
     def _with_novelty(self, rollout: Rollout, out: Outputs) -> Rollout:
         """The manager's bonus for exploring fades with the random goals."""
         if not (weight := self.settings.feudal.novelty_weight):
             return rollout
         share = self.random_goals.share if self.random_goals else 1
-        bonus = weight * share * goal_space.novelty(out.latents[self.horizon + 1 :])
+        bonus = weight * share * novelty(out.latents[self.horizon + 1 :])
         return rollout.with_rewards(rollout.rewards + bonus)
 
     def _critique(self, rollout: Rollout, out: Outputs) -> Iterator[tuple[Tensor, Tensor]]:
@@ -172,10 +151,11 @@ class FeUdal(Agent):
         manager_lambda = settings.gae_lambda if feudal.manager_lambda is None else feudal.manager_lambda
         lambdas = (manager_lambda, settings.gae_lambda, settings.gae_lambda)
         # Action t is credited with the intrinsic reward of step t + 1, the first that it can affect.
-        rewarded = [self._with_novelty(rollout, out), rollout, rollout.with_rewards(self._worker_rewards(out)[1:])]
+        following = rollout.with_rewards(self.space.worker_rewards(out)[1:])
+        rewarded = [self._with_novelty(rollout, out), rollout, following]
         if spliced := rollout.spliced():
             out = self(spliced.observations, spliced.starts, rollout.state)
-            rewarded[2].rewards[rollout.truncated] = self._worker_rewards(out)[spliced.finals]
+            following.rewards[rollout.truncated] = self.space.worker_rewards(out)[spliced.finals]
             critics = zip(rewarded, self._values(out), gammas, strict=True)
             rewarded = [own.bootstrapped(final[spliced.finals], gamma, detach=False) for own, final, gamma in critics]
         for own, own_values, gamma, gae_lambda in zip(rewarded, values, gammas, lambdas, strict=True):
@@ -184,27 +164,17 @@ class FeUdal(Agent):
             through_finals = losses.bootstrap_loss(own.rewards, advantage, own.starts, gamma * gae_lambda)
             yield advantage, losses.critic_loss(own_values, advantage) + through_finals
 
-    def _worker_credit(self, game: Tensor, intrinsic: Tensor) -> Tensor:
-        feudal, normalise = self.settings.feudal, self.settings.normalise_advantages
-        if feudal.standardise_intrinsic:
-            game = losses.standardised(game) if normalise else game
-            return feudal.game_weight * game + feudal.intrinsic_weight * losses.standardised(intrinsic)
-        credit = feudal.game_weight * game + intrinsic
-        return losses.standardised(credit) if normalise else credit
-
     def _manager_terms(self, out: Outputs, advantage: Tensor) -> dict[str, Tensor]:
-        """The manager's own goal is judged also where a random one stood in: it learns from where that one led."""
-        feudal, horizon, latents = self.settings.feudal, self.horizon, out.latents[self.horizon :]
+        """The transition policy gradient, -A_t cos(s_{t+c} - s_t, g_t).
+
+        The manager's own goal is judged also where a random one stood in: it learns from where that one led.
+        """
         credit = losses.standardised(advantage) if self.settings.normalise_advantages else advantage
         outputs = self.goal_head(out.manager_features[..., : self.manager.hidden_size])
-        directions = normalize(outputs, dim=-1)
-        goals = normalize(outputs, dim=-1, eps=FULL_GOAL_LENGTH) if feudal.manager_memory else directions
-        # Where distances count steps, a worker that went nowhere says little about any direction.
-        least = {"least": horizon * goal_space.STEP_LENGTH / 2} if feudal.distance_weight else {}
-        loss = -(credit * goal_alignment(latents, goals, out.ages, horizon, **least)).mean()
-        if feudal.manager_memory:
-            loss = loss + OUTPUT_DECAY * outputs.square().sum(-1).mean()
-        return {"manager_loss": loss, "goal_spread": 1 - directions.detach().mean((0, 1)).norm()}
+        latents, goals = out.latents[self.horizon :], self.layout.judged_goals(outputs)
+        loss = -(credit * goal_alignment(latents, goals, out.ages, self.horizon, self.space.least_move)).mean()
+        spread = 1 - normalize(outputs.detach(), dim=-1).mean((0, 1)).norm()
+        return {"manager_loss": loss + self.layout.penalty(outputs), "goal_spread": spread}
 
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
@@ -212,11 +182,11 @@ class FeUdal(Agent):
         advantages, value_losses = zip(*self._critique(rollout, out), strict=True)
         manager_advantage, game_advantage, intrinsic_advantage = advantages
         manager_value_loss, value_loss, intrinsic_value_loss = value_losses
-        credit = self._worker_credit(game_advantage, intrinsic_advantage)
+        credit = self.space.worker_credit(game_advantage, intrinsic_advantage)
         policy_loss, entropy = losses.policy_loss_and_entropy(
             out.logits[:-1], rollout.actions, credit, self.action_distribution
         )
-        terms = {
+        return {
             "policy_loss": policy_loss,
             "entropy": entropy,
             "value_loss": value_loss,
@@ -225,10 +195,8 @@ class FeUdal(Agent):
             # The paper's, whichever the worker learns from, so that it means the same in every run.
             "intrinsic_reward": intrinsic_rewards(out.latents, out.goals, out.ages, self.horizon)[1:].mean(),
             **self._manager_terms(out, manager_advantage),
+            **self.space.losses(out.latents[self.horizon :], rollout.starts),
         }
-        if self.settings.feudal.distance_weight:
-            terms["distance_loss"] = goal_space.distance_loss(out.latents[self.horizon :], rollout.starts)
-        return terms
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         settings, feudal, terms = self.settings, self.settings.feudal, self.loss_terms(rollout)

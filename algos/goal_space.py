@@ -1,15 +1,17 @@
-"""The mathematics of FeUdal's latent states and goals, as pure functions of time-major tensors.
+"""FeUdal's latent states and goals, as the paper has them. Tensors are time-major.
 
 A step's age is the number of steps since its episode began. It masks whatever belongs to an earlier episode.
 """
 
+from typing import NamedTuple
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-STEP_LENGTH = 0.05  # how far apart `distance_loss` puts the latent states of two steps in a row
-NEIGHBOURHOOD = 3 * STEP_LENGTH  # the width of the kernel with which `novelty` counts a state's neighbours
-NOVELTY_SAMPLE = 256
+from rlaunch.algos.losses import standardised
+from rlaunch.algos.rollout import State
+from rlaunch.algos.settings import AgentSettings, FeudalSettings
 
 
 def episode_ages(starts: Tensor, previous: Tensor) -> Tensor:
@@ -48,14 +50,6 @@ def intrinsic_rewards(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int
     return (cosines * window_weights(ages - 1, horizon).squeeze(-1)).mean(-1)
 
 
-@torch.no_grad()
-def progress_rewards(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int) -> Tensor:
-    """r_t = (s_t - s_{t-1}) . (the mean of g_{t-c} to g_{t-1}), in steps. Shapes are as for `intrinsic_rewards`."""
-    moves = (latents[horizon:] - latents[horizon - 1 : -1]) / STEP_LENGTH
-    pooled = (windows(goals[:-1], horizon) @ window_weights(ages - 1, horizon)).squeeze(-1) / horizon
-    return (moves * pooled).sum(-1).clamp(-1, 1)
-
-
 def goal_alignment(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int, least: float = 1e-12) -> Tensor:
     """cos(s_{t+c} - s_t, g_t) as `[T, B]`, with no gradient through s.
 
@@ -72,23 +66,60 @@ def goal_alignment(latents: Tensor, goals: Tensor, ages: Tensor, horizon: int, l
     return (normalize(moves, dim=-1, eps=least) * goals[:-1]).sum(-1)
 
 
-def distance_loss(latents: Tensor, starts: Tensor) -> Tensor:
-    """Pushes states apart, and pulls those that are one step apart to within `STEP_LENGTH`.
+class Outputs(NamedTuple):
+    """Of one pass of FeUdal over T steps."""
 
-    A distance between latent states then counts the steps between them, so that a direction means the same all
-    along a way. `latents` are [T+1, B, D] and `starts` [T+1, B].
-    """
-    steps = (latents[1:] - latents[:-1]).norm(dim=-1) / STEP_LENGTH
-    too_long = ((steps - 1).relu().square() * ~starts[1:]).mean()
-    # States of the next game, of another time, and of both.
-    others = torch.stack([latents.roll(1, 1), latents.flip(0), latents.flip(0).roll(2, 1)])
-    return too_long - (1 + (latents - others).norm(dim=-1) / STEP_LENGTH).log().mean()
+    logits: Tensor  # [T, B, ...], the action distribution's parameters
+    worker_features: Tensor
+    manager_features: Tensor  # `ManagerLayout.features`
+    latents: Tensor  # [horizon + T, B, goal_size], the state's history first
+    goals: Tensor  # likewise, as the worker got them
+    ages: Tensor  # [T, B]
+    state: State  # a `FeudalState`, and with random goals also each environment's episode number
 
 
-@torch.no_grad()
-def novelty(latents: Tensor) -> Tensor:
-    """`[T, B]`: how much less crowded each of the states `[T, B, D]` is than they are on average, in nats."""
-    states = latents.flatten(0, 1)
-    sample = states[:: 1 + len(states) // NOVELTY_SAMPLE]
-    crowding = (-torch.cdist(states, sample).square() / (2 * NEIGHBOURHOOD**2)).exp().sum(1).add(1).log()
-    return (crowding.mean() - crowding).view(latents.shape[:2])
+class ManagerLayout:
+    """The manager's LSTM reads the latent state, and its pooled output at unit length is the goal."""
+
+    def __init__(self, settings: FeudalSettings, percept_size: int) -> None:
+        self.input_size = self.hidden_size = self.goal_size = settings.goal_size
+
+    def goal_head(self) -> nn.Module:
+        return nn.Identity()
+
+    def inputs(self, percepts: Tensor, latents: Tensor) -> Tensor:
+        return latents
+
+    def features(self, pooled: Tensor, percepts: Tensor) -> Tensor:
+        """What the losses need of the manager, with the pooled output first."""
+        return pooled
+
+    def judged_goals(self, outputs: Tensor) -> Tensor:
+        """The goal head's outputs, as the transition policy gradient takes them."""
+        return normalize(outputs, dim=-1)
+
+    def penalty(self, outputs: Tensor) -> Tensor | float:
+        return 0.0
+
+
+class LatentSpace:
+    """No loss of its own shapes the latent space, and the worker is paid the cosine between its moves and its goals."""
+
+    gain = 1.0  # of the layer that makes latent states, at the start
+    least_move = 1e-12  # for `goal_alignment`
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self.settings = settings
+
+    def worker_rewards(self, out: Outputs) -> Tensor:
+        """`[T, B]`, for following the goals up to each step."""
+        feudal = self.settings.feudal
+        return feudal.intrinsic_weight * intrinsic_rewards(out.latents, out.goals, out.ages, feudal.horizon)
+
+    def worker_credit(self, game: Tensor, intrinsic: Tensor) -> Tensor:
+        """The advantage of R + alpha R^I, from those of its two parts."""
+        credit = self.settings.feudal.game_weight * game + intrinsic
+        return standardised(credit) if self.settings.normalise_advantages else credit
+
+    def losses(self, latents: Tensor, starts: Tensor) -> dict[str, Tensor]:
+        return {}

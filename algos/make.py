@@ -1,7 +1,7 @@
 """From a profile's `agent` section to an agent."""
 
 from rlaunch.algos.agent import Agent
-from rlaunch.algos.algorithms import ALGORITHMS, DEFAULT, algorithm_of, nearest_parent
+from rlaunch.algos.algorithms import ALGORITHMS, DEFAULT, nearest_parent
 from rlaunch.algos.curiosity import MODULE_NAME, Curiosity
 from rlaunch.algos.settings import BUILT_IN_AGENTS, AgentSettings
 from rlaunch.common.errors import UserError
@@ -27,9 +27,9 @@ def _is_users(agent: Agent, method: str) -> bool:
 def check_trainable(agent: Agent) -> None:
     """Refuse a user's class that its loop cannot train, or whose way of learning the loop would ignore."""
     settings, parent = agent.settings, nearest_parent(type(agent)) or DEFAULT
-    if settings.name in ALGORITHMS:
+    if settings.is_built_in:
         return
-    algorithm, its_loop = algorithm_of(settings), ALGORITHMS[parent].loop
+    algorithm, its_loop = settings.algorithm, ALGORITHMS[parent].loop
     lacks_loss = type(agent).loss is Agent.loss
     if not isinstance(agent, import_object(algorithm.agent)) or (algorithm.loop != its_loop and lacks_loss):
         raise UserError(

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlaunch.algos.normalisation import Normaliser as Normaliser
-from rlaunch.algos.normalisation import split_parts
+from rlaunch.algos.normalisation import Normaliser, split_parts
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.algos.settings import Convolution as Layout
 from rlaunch.common.errors import UserError

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlaunch.algos.rollout import Rollout
+from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Part, Spaces
 
 MAX_NORMALISED = 10
@@ -25,7 +26,7 @@ def moments(samples: Tensor) -> Tensor:
     return torch.stack([torch.full_like(total, len(samples)), total, samples.square().sum(0)])
 
 
-def _mean_and_deviation(sums: Tensor) -> tuple[Tensor, Tensor]:
+def mean_and_deviation(sums: Tensor) -> tuple[Tensor, Tensor]:
     mean, square = sums[1:] / sums[0]
     return mean, (square - mean.square()).clamp(min=0).sqrt()
 
@@ -99,7 +100,7 @@ class Normaliser(nn.Module):
     def add(self, sums: Tensor) -> None:
         if sums.isfinite().all():
             self.moments += sums.to(self.moments)
-            mean, deviation = _mean_and_deviation(self.moments)
+            mean, deviation = mean_and_deviation(self.moments)
             self.scale.copy_(_inverse(deviation).where(self._in_vector, self.scale))
             self.shift.copy_((-mean * self.scale).where(self._in_vector, self.shift))
 
@@ -118,19 +119,20 @@ class RewardNormaliser(nn.Module):
     scale: Tensor
     moments: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float | None) -> None:
         super().__init__()
+        self._limit = limit
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("moments", torch.zeros(3, dtype=torch.float64))
 
     def add(self, sums: Tensor) -> None:
         if sums.isfinite().all():
             self.moments += sums.to(self.moments)
-            self.scale.copy_(_inverse(_mean_and_deviation(self.moments)[1]))
+            self.scale.copy_(_inverse(mean_and_deviation(self.moments)[1]))
 
     def forward(self, rollout: Rollout) -> Rollout:
         scaled = rollout.rewards * self.scale.to(rollout.rewards.device)
-        return rollout.with_rewards(scaled.clamp(-MAX_NORMALISED, MAX_NORMALISED))
+        return rollout.with_rewards(scaled.clamp(-self._limit, self._limit) if self._limit else scaled)
 
 
 class DiscountedReturns:
@@ -154,10 +156,11 @@ class RunningStatistics:
     One instance may `measure` only rollouts that follow each other. A measurement is one float64 vector.
     """
 
-    def __init__(self, agent: nn.Module, gamma: float) -> None:
+    def __init__(self, agent: nn.Module, settings: AgentSettings) -> None:
         self._observations = [m for m in agent.modules() if isinstance(m, Normaliser) and m.running]
         self._rewards = [m for m in agent.modules() if isinstance(m, RewardNormaliser)]
-        self._returns = DiscountedReturns(gamma)
+        own_gamma = settings.ppo.scale_gamma if "agent.ppo" in settings.algorithm.reads else None
+        self._returns = DiscountedReturns(settings.gamma if own_gamma is None else own_gamma)
         self._first_observed = 3 if self._rewards else 0
         self.size = self._first_observed + (self._observations[0].moments.numel() if self._observations else 0)
 

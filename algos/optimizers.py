@@ -16,38 +16,39 @@ from rlaunch.algos.settings import OptimizerSettings
 MAX_ROTATED_SIDE = 320
 WARM_UP_UPDATES = 30
 COVARIANCE_EVERY, COVARIANCE_DECAY = 4, 0.97
-EARLY_REFRESHES = (1, 5, 10, 20)
+EARLY_REFRESHES, REFRESH_EVERY = (1, 5, 10, 20), 40
 
 
 class Adam:
-    """Kingma and Ba 2015, arXiv 1412.6980."""
+    """Kingma and Ba 2015, arXiv 1412.6980. `age` is the number of gradients in its moments."""
 
     def __init__(self, weights: Tensor, settings: OptimizerSettings) -> None:
-        self.weights, self.settings, self.updates = weights, settings, 0
+        self.weights, self.settings, self.age = weights, settings, 0
         self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         beta1, beta2 = self.settings.beta1, self.settings.beta2
         self.mean.lerp_(gradient, 1 - beta1)
         self.square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        spread = (self.square / (1 - beta2**self.updates)).sqrt_().add_(self.settings.epsilon)
-        return self.mean / spread.mul_(1 - beta1**self.updates)
+        spread = (self.square / (1 - beta2**self.age)).sqrt_().add_(self.settings.epsilon)
+        return self.mean / spread.mul_(1 - beta1**self.age)
 
     def step(self, gradient: Tensor, learning_rate: float | Tensor) -> None:
         """The rate is one number, or one for each weight."""
-        self.updates += 1
+        self.age += 1
         self.weights.sub_(self._direction(gradient).mul_(learning_rate))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"mean": self.mean, "square": self.square}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, **self.tensors()}
+        return {"name": self.settings.name, "age": self.age, **self.tensors()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
-        for name, tensor in self.tensors().items():
-            if name in state and state[name].shape == tensor.shape:  # a resume may change the optimizer
+        """The moments start afresh after a change of optimizer, since SOAP's are rotated, or of the weights' number."""
+        if state["name"] == self.settings.name and state["mean"].shape == self.mean.shape:
+            self.age = state["age"]
+            for name, tensor in self.tensors().items():
                 tensor.copy_(state[name])
 
 
@@ -115,16 +116,16 @@ class Soap(Adam):
         return flat
 
     def _direction(self, gradient: Tensor) -> Tensor:
-        if self.updates % COVARIANCE_EVERY == 0 or self.updates < WARM_UP_UPDATES:
+        if self.age % COVARIANCE_EVERY == 0 or self.age < WARM_UP_UPDATES:
             for matrix in self._matrices:
                 matrix.observe(gradient)
-        if self.updates % self.settings.refresh_every == 0 or self.updates in EARLY_REFRESHES:
+        if self.age % REFRESH_EVERY == 0 or self.age in EARLY_REFRESHES:
             self._rotate(self.mean, back=True)
             for matrix in self._matrices:
                 matrix.refresh()
             self._rotate(self.mean)
         direction = super()._direction(self._rotate(gradient.clone()))
-        return self._rotate(direction, back=True).mul_(min(1.0, self.updates / WARM_UP_UPDATES))
+        return self._rotate(direction, back=True).mul_(min(1.0, self.age / WARM_UP_UPDATES))
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()
@@ -136,8 +137,3 @@ class Soap(Adam):
 
 def make_optimizer(weights: Tensor, settings: OptimizerSettings, shapes: Sequence[torch.Size]) -> Adam:
     return Soap(weights, settings, shapes) if settings.name == "soap" else Adam(weights, settings)
-
-
-def learning_rate_at(step: int, settings: OptimizerSettings) -> float:
-    """Half the first rate at `half_rate_step`, a third at twice that, and so on."""
-    return settings.learning_rate / (1 + (step / settings.half_rate_step if settings.half_rate_step else 0))

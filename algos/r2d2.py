@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import ReplayAgent, Rollout, State
+from rlaunch.algos.agent import ReplayAgent
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
+from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings, R2d2Settings
 from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Spaces
@@ -52,6 +53,8 @@ class QNetwork(nn.Module):
 
 
 class R2D2(ReplayAgent):
+    traceable = True
+
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
         if spaces.action_kind != "discrete":

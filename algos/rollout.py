@@ -78,6 +78,18 @@ class Rollout(NamedTuple):
         observations[finals], starts[finals] = self.final_observations, False
         return Spliced(observations, starts, needed, finals)
 
+    def observations_at(self, times: Tensor, columns: Tensor) -> Tensor:
+        """The same as `observations[times, columns]`, which copies byte by byte and takes ten times as long."""
+        rows = times * self.observations.shape[1] + columns
+        return self.observations.flatten(0, 1).index_select(0, rows.to(self.observations.device))
+
+    def transitions(self, times: Tensor, columns: Tensor) -> "Rollout":
+        """The steps `[times[i], columns[i]]` side by side, as a rollout of one step with no recurrent state."""
+        observations = torch.stack([self.observations_at(times, columns), self.observations_at(times + 1, columns)])
+        actions, rewards, truncated = (part[times, columns][None] for part in self[2:5])
+        starts = self.starts[torch.stack([times, times + 1]), columns]
+        return Rollout(observations, starts, actions, rewards, truncated, ())
+
     def columns(self, chosen: slice | Tensor) -> "Rollout":
         """Some of the environments, for an agent whose state has the batch first."""
         observations, starts, actions, rewards, truncated = (part[:, chosen] for part in self[:5])

@@ -4,10 +4,12 @@ from torch import Tensor
 
 from rlaunch.algos import losses
 from rlaunch.algos.a3c import A3C
-from rlaunch.algos.agent import Rollout
+from rlaunch.algos.rollout import Rollout
 
 
 class VTrace(A3C):
+    traceable = True
+
     def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         assert rollout.outputs is not None
         settings, distribution = self.settings, self.action_distribution

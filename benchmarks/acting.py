@@ -12,9 +12,9 @@ from rlaunch.algos.agent import Agent
 from rlaunch.algos.make import make_agent
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
-from rlaunch.train.flat import FlatWeights
-from rlaunch.train.rollout.traced import TracedStep
-from rlaunch.train.tuning import tune_process
+from rlaunch.train.hardware import tune_process
+from rlaunch.train.traced import TracedStep
+from rlaunch.train.weights import FlatWeights
 
 PROFILES = ("cartpole-a3c", "cartpole-ppo", "pong-a3c", "pong-feudal", "pong-r2d2", "pong-a3c-classic")
 

@@ -34,8 +34,7 @@ def bare_doom() -> Callable[[], object]:
 
 
 def bare_mario() -> Callable[[], object]:
-    from rlaunch.envs.mario_retro import console
-    from rlaunch.envs.mario_rules import ACTIONS, REPEAT
+    from rlaunch.envs.mario import ACTIONS, REPEAT, console
 
     nes = console()
     nes.enter(1, 1)

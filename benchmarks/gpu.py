@@ -13,11 +13,13 @@ import torch
 from common import measure_speed, private_home, rlaunch, up
 
 PROFILES = ["pong-feudal", "pong-vtrace", "pong-r2d2", "procgen-ppo", "procgen-ppo-paper"]
-SETTINGS = ["env.id=rlaunch/SparseMaze-v0", "tensorboard=false", "htop=false", "replay.warm_up=1000"]
+SETTINGS = ["env.id=rlaunch/SparseMaze-v0", "tensorboard=false", "htop=false"]
 
 
 def steps_per_second(profile: str, device: str, workers: int, seconds: float) -> float:
     settings = [f"--set={setting}" for setting in (*SETTINGS, f"device={device}")]
+    if "r2d2" in profile:
+        settings.append("--set=replay.warm_up=1000")
     if profile == "procgen-ppo-paper":  # a whole rollout takes a CPU minutes to learn from
         settings.append("--set=agent.rollout=16")
     run = up(profile, "--mode=nohup", "--workers", workers, *settings, *(["--gpus", 0] if device == "cuda" else []))

@@ -30,7 +30,7 @@ def main() -> None:
             profile, spent = saved.settings(), {key: last.cpu[key] - first.cpu[key] for key in first.cpu}
             weights = 4 * sum(p.numel() for p in make_agent(saved.spaces, profile.agent).parameters())
             working = sum(seconds for key, seconds in spent.items() if key.startswith(("worker", "actor")))
-            central, loop = spent.get("ps") or spent.get("learner", 0), profile.agent.loop
+            central, loop = spent.get("ps") or spent.get("learner", 0), profile.agent.algorithm.loop
             # An exchange is a gradient, a request for actions, or one worker's part in an all-reduce.
             exchanges = {"asynchronous": updates, "synchronous": 2 * updates}.get(loop) or (
                 last.step - first.step

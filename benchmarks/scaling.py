@@ -11,8 +11,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.checkpoint import load_latest
-from rlaunch.train.transport.messages import Gradient, Weights
-from rlaunch.train.transport.sockets import ClientEnd, server_address
+from rlaunch.train.transport import ClientEnd, Gradient, Weights, server_address
 
 MIB = 2**20
 

@@ -11,8 +11,7 @@ import numpy as np
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
 from rlaunch.machine.ports import Ports
-from rlaunch.train.transport.messages import Actions, Observed
-from rlaunch.train.transport.sockets import ClientEnd, ServerEnd
+from rlaunch.train.transport import Actions, ClientEnd, Observed, ServerEnd
 
 
 def act(address: str, observations: np.ndarray, results: Queue) -> None:

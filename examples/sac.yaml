@@ -8,7 +8,6 @@ agent:
   dense: [64, 64]
   rollout: 4
   gamma: 0.98
-  clip_rewards: false
   options:
     capacity: 100000
     warm_up: 1000

@@ -8,7 +8,6 @@ env:
   id: ALE/Pong-v5
   batch: 16
   size: [70, 80]
-  atari_rows: [0, 210]
   frames: 3
   stagger: 3200
   atari: {max_of_frames: true, noop_starts: 30, life_signal: true}
@@ -23,6 +22,7 @@ agent:
   layer_norm: true
   normalise: true
   trace: true
+  scaled_reward_limit: 10
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.8

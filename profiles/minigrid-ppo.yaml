@@ -1,7 +1,7 @@
 version: 1
 description: PPO for MiniGrid's grids of symbols; choose a task with -e. Needs the extra 'minigrid'.
 workers: 1
-threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
+threads: 1
 steps: 200_000
 return_window: 100
 env:
@@ -12,9 +12,8 @@ agent:
   name: ppo
   grid_convolutions: [{channels: 16, kernel: 2}, {channels: 16, kernel: 2}]
   dense: [64]
-  clip_rewards: false
-  normalise_rewards: true
   trace: true
+  scaled_reward_limit: 10
   rollout: 64
   gamma: 0.99
   gae_lambda: 0.95
@@ -25,7 +24,6 @@ agent:
     epochs: 4
     minibatches: 4
     value_clip: null
-    scale_rewards: false
 optimizer:
   name: soap
   learning_rate: 2e-3

@@ -6,7 +6,6 @@ env:
   id: MontezumaRevengeDeterministic-v4
   batch: 1
   size: [84, 84]
-  atari_rows: [0, 210]
   frames: 1
   colour: true
 agent:

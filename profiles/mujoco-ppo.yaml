@@ -1,7 +1,7 @@
 version: 1
 description: PPO for any MuJoCo task; choose one with -e. Needs the extra 'mujoco'.
 workers: 1
-threads: 1  # layers this small gain nothing from more, and on a busy machine threads wait for each other
+threads: 1
 steps: 1_000_000
 env:
   id: HalfCheetah-v5
@@ -11,8 +11,6 @@ agent:
   dense: [64, 64]
   activation: tanh
   normalise: running
-  normalise_rewards: true
-  clip_rewards: false
   initial_std: 0.5
   trace: true
   rollout: 128

@@ -5,6 +5,7 @@ patience_steps: 2_000_000
 env:
   id: PongDeterministic-v4
   batch: 1
+  atari_rows: pong-playfield
   size: [42, 42]
   frames: 1
 agent:

@@ -5,6 +5,7 @@ patience_steps: 400_000
 env:
   id: PongDeterministic-v4
   batch: 10
+  atari_rows: pong-playfield
   size: [40, 40]
 agent:
   name: a3c

@@ -7,7 +7,6 @@ env:
   batch: 8
   size: [84, 84]
   frames: 4
-  atari_rows: [0, 210]
   atari: {max_of_frames: true, noop_starts: 30}
 agent:
   name: r2d2

@@ -16,12 +16,12 @@ agent:
   impala: [16, 32, 32]
   dense: [256]
   normalise: false
+  scaled_reward_limit: 10
   rollout: 256
   gamma: 0.999
   gae_lambda: 0.95
   value_weight: 0.25
   entropy_weight: 0.01
-  clip_rewards: false
   normalise_advantages: true
   initial_weights: glorot
   ppo:

@@ -31,7 +31,6 @@ agent:
     game_weight: 0
     intrinsic_weight: 0.5
     intrinsic_gamma: 0.85
-    standardise_intrinsic: true
     distance_weight: 0.1
     random_goals: 1
     random_goal_steps: 20

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rlaunch.algos.a3c import A3C as A3C
     from rlaunch.algos.agent import Agent as Agent
-    from rlaunch.algos.agent import Rollout as Rollout
-    from rlaunch.algos.agent import State as State
     from rlaunch.algos.agent import SynchronousAgent as SynchronousAgent
     from rlaunch.algos.distributions import SquashedGaussian as SquashedGaussian
     from rlaunch.algos.feudal import FeUdal as FeUdal
@@ -21,35 +19,37 @@ if TYPE_CHECKING:
     from rlaunch.algos.networks import Memory as Memory
     from rlaunch.algos.ppo import PPO as PPO
     from rlaunch.algos.r2d2 import R2D2 as R2D2
-    from rlaunch.algos.replay_buffer import ReplayBuffer as ReplayBuffer
+    from rlaunch.algos.rollout import Rollout as Rollout
+    from rlaunch.algos.rollout import State as State
     from rlaunch.algos.settings import AgentSettings as AgentSettings
     from rlaunch.algos.settings import OptimizerSettings as OptimizerSettings
+    from rlaunch.algos.standalone import ReplayBuffer as ReplayBuffer
     from rlaunch.algos.standalone import StandaloneAgent as StandaloneAgent
     from rlaunch.algos.vtrace import VTrace as VTrace
-    from rlaunch.envs.actions import ActionSpace as ActionSpace
-    from rlaunch.envs.base import Game as Game
+    from rlaunch.envs.base import ActionSpace as ActionSpace
     from rlaunch.envs.base import Spaces as Spaces
-    from rlaunch.envs.family import Family as Family
+    from rlaunch.envs.batch import Game as Game
+    from rlaunch.envs.families import Family as Family
     from rlaunch.envs.settings import EnvSettings as EnvSettings
     from rlaunch.play.policy import load_policy as load_policy
     from rlaunch.results.reading import open_run as open_run
 
 _NAMES = {
     "algos.a3c": ["A3C"],
-    "algos.agent": ["Agent", "Rollout", "State", "SynchronousAgent"],
+    "algos.agent": ["Agent", "SynchronousAgent"],
     "algos.distributions": ["SquashedGaussian"],
     "algos.feudal": ["FeUdal"],
     "algos.losses": ["advantages", "critic_loss", "policy_loss_and_entropy"],
     "algos.networks": ["Encoder", "Memory"],
     "algos.ppo": ["PPO"],
     "algos.r2d2": ["R2D2"],
-    "algos.replay_buffer": ["ReplayBuffer"],
+    "algos.rollout": ["Rollout", "State"],
     "algos.settings": ["AgentSettings", "OptimizerSettings"],
-    "algos.standalone": ["StandaloneAgent"],
+    "algos.standalone": ["ReplayBuffer", "StandaloneAgent"],
     "algos.vtrace": ["VTrace"],
-    "envs.actions": ["ActionSpace"],
-    "envs.base": ["Game", "Spaces"],
-    "envs.family": ["Family"],
+    "envs.base": ["ActionSpace", "Spaces"],
+    "envs.batch": ["Game"],
+    "envs.families": ["Family"],
     "envs.settings": ["EnvSettings"],
     "play.policy": ["load_policy"],
     "results.reading": ["open_run"],

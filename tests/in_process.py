@@ -1,6 +1,9 @@
 """A run directory for tests that drive the training code in their own process."""
 
-from rlaunch.config import load
+import msgspec
+
+from rlaunch.config import document, load
+from rlaunch.config.agent_keys import with_task_defaults
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
@@ -22,4 +25,8 @@ def new_run(folder, workers=1):
 
 
 def profile_with(name, *settings):
-    return load.load_profile(load.locate(str(name)), [load.parse_assignment(s) for s in ("seed=0", *settings)])
+    """The settings are inherited, as from a base profile, so that one list can serve several agents."""
+    changes = [load.parse_assignment(setting) for setting in ("seed=0", *settings)]
+    shipped = document.from_value(msgspec.to_builtins(load.load_profile(load.locate(str(name)))), "--set")
+    layers = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
+    return with_task_defaults(load.bind_profile([shipped, *layers], []))

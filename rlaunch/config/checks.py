@@ -4,7 +4,6 @@ import graphlib
 import re
 import shlex
 
-from rlaunch.algos.algorithms import algorithm_of, is_unsettled
 from rlaunch.common.errors import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
@@ -59,8 +58,8 @@ def _check_training(profile: Profile, binder: Binder) -> None:
     if holdout.episodes and levels.overlaps(holdout.start_level, holdout.num_levels):
         first_free = levels.start_level + levels.num_levels
         binder.refuse(("holdout", "start_level"), f"these levels are trained on. Start at {first_free} or later.")
-    if not is_unsettled(profile.agent):  # `up` checks again once it knows the class's parent
-        for key, message in algorithm_of(profile.agent).problems(profile):
+    if not profile.agent.parent_is_unknown:  # `up` checks again once it knows the class's parent
+        for key, message in profile.agent.algorithm.problems(profile):
             binder.refuse(tuple(key.split(".")), message)
 
 
@@ -117,7 +116,7 @@ def _check_links(profile: Profile, name: str, binder: Binder, ports: list[str]) 
     for other in process.after:
         if other not in profile.processes:
             binder.refuse((*key, "after"), f"no process is named '{other}'. {suggest(other, profile.processes)}")
-    port = process.ready.port if process.ready else None
+    port = placeholders.fill(process.ready.port, {"index": "0"}) if process.ready and process.ready.port else None
     if port and port not in ports and not (port.isdecimal() and 0 < int(port[:6]) < 65536):
         binder.refuse((*key, "ready", "port"), f"nothing uses {{port.{port}}}. {suggest(port, ports)}")
     if process.stall_timeout and profile.metrics is None:

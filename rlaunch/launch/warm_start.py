@@ -1,16 +1,13 @@
-"""Which checkpoint `resume` and `up --from` start from."""
+"""What `resume` and `up --from` start from: a checkpoint, and the settings that its weights depend on."""
 
 import shutil
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 
-import msgspec
 from msgspec.structs import replace
 
-from rlaunch.algos.algorithms import algorithm_of
 from rlaunch.common.errors import UserError
 from rlaunch.config import document
-from rlaunch.config.binding import fold
+from rlaunch.config.agent_keys import ignored_keys, keys_in, keys_of, value_of, with_task_defaults, with_value
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
@@ -18,19 +15,37 @@ from rlaunch.runs import checkpoints
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
-_LAYERS = tuple(
-    f"agent.{key}"
-    for key in (
-        "convolutions", "grid_convolutions", "impala", "keypoints", "global_pool", "dense", "layer_norm", "activation",
-        "memory", "r2d2.head", "ppo.separate_critic",
-    )
+# Some of these change no shape, but what the weights mean.
+_NETWORK = (
+    "convolutions", "grid_convolutions", "impala", "keypoints", "global_pool", "dense", "layer_norm", "activation",
+    "memory", "normalise", "r2d2.head", "r2d2.recurrent", "ppo.separate_critic", "feudal.goal_size", "feudal.embedding",
+    "feudal.manager_memory", "feudal.horizon",
 )  # fmt: skip
-_PICTURE = ("env.size", "env.frames", "env.colour")
-# The last two change no shape, but what the weights mean.
-_FEUDAL_LAYERS = tuple(
-    f"agent.feudal.{key}" for key in ("goal_size", "embedding", "manager_memory", "horizon", "distance_weight")
-)
-_CURIOSITY_LAYERS = ("agent.curiosity.convolutions", "agent.curiosity.features", "agent.curiosity.hidden")
+_CURIOSITY = ("curiosity.convolutions", "curiosity.features", "curiosity.hidden")
+_OBSERVATIONS_AND_ACTIONS = (
+    "size", "frames", "colour", "observations", "atari_rows", "atari.max_of_frames", "atari.full_actions",
+    "mario.emulator", "procgen.center_agent", "procgen.paint_vel_info",
+)  # fmt: skip
+# The keys of `env` that leave the task and its returns as they are.
+_SAME_TASK = ("env.batch", "env.stagger", "env.augment")
+
+
+def _misfits(trained: Profile, profile: Profile) -> list[str]:
+    """The keys in which a profile differs from the one that weights were `trained` with, and that they depend on."""
+    profile = with_task_defaults(profile)
+    theirs, ours = trained.agent, profile.agent
+    keys = [f"agent.{key}" for key in _NETWORK + _CURIOSITY * (theirs.curiosity.variant == ours.curiosity.variant)]
+    keys += [f"env.{key}" for key in _OBSERVATIONS_AND_ACTIONS]
+    keys += ["agent.feudal.distance_weight"] * (
+        bool(theirs.feudal.distance_weight) != bool(ours.feudal.distance_weight)
+    )
+    keys += ["agent.clip_rewards", "agent.reward_scale"] * theirs.algorithm.acts_on_rewards
+    keys += ["env.augment"] * ("recenter" in (trained.training_env.augment, profile.training_env.augment))
+    # Wrappers may change the observations. A profile that lists its own has chosen them for the new run.
+    keys += ["env.wrappers"] * (not profile.training_env.wrappers)
+    wrapped = with_value(profile, "env.wrappers", profile.training_env.wrappers or trained.training_env.wrappers)
+    ignored = ignored_keys(trained) | ignored_keys(wrapped)
+    return [key for key in keys if key not in ignored and value_of(trained, key) != value_of(profile, key)]
 
 
 def check_source(source: RunDir, profile: Profile) -> None:
@@ -50,27 +65,17 @@ def check_source(source: RunDir, profile: Profile) -> None:
 def with_layers_of(
     source: RunDir, profile: Profile, changes: Sequence[Override], tell: Callable[[str], object]
 ) -> Profile:
-    """Weights fit only their own layers, and a profile's may have changed since. The command line still wins."""
+    """The profile with all that the source's weights depend on. The command line still wins."""
     theirs = stored_profile(source)
     if not (profile.built_in and theirs.built_in and theirs.agent.name == profile.agent.name):
         return profile
-    same_curiosity = theirs.agent.curiosity.variant == profile.agent.curiosity.variant != "none"
-    keys = _LAYERS + _FEUDAL_LAYERS + _CURIOSITY_LAYERS * same_curiosity + _PICTURE
-    values = {key: attrgetter(key)(theirs) for key in keys}
-    if theirs.training_env.observations == "legacy":  # the weights were trained on 0.1's preprocessing
-        values["env.observations"] = "legacy"
-    if theirs.training_env.mario.emulator == "nes-py":  # its pictures differ
-        values["env.mario.emulator"] = "nes-py"
-    layers = [
-        Override(key, document.from_value(msgspec.to_builtins(value), "--from"), "--from")
-        for key, value in values.items()
-    ]
-    asked = [change for change in changes if fold(change.key.split(".")[0]) in ("agent", "env")]
-    fitted = amend(profile, [*layers, *asked])
-    if taken := [key for key in values if attrgetter(key)(fitted) != attrgetter(key)(profile)]:
+    layers = (document.nest(change.key.split("."), change.node, change.flag) for change in changes)
+    asked = {key for layer in layers for key, _ in keys_in(layer)}
+    if taken := [key for key in _misfits(theirs, profile) if key not in asked]:
         tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")
-        return fitted
-    return profile
+    for key in taken:
+        profile = with_value(profile, key, value_of(theirs, key))
+    return amend(profile, [])
 
 
 def copy_checkpoint(source: RunDir, run: RunDir, notices: list[str]) -> str:
@@ -81,6 +86,8 @@ def copy_checkpoint(source: RunDir, run: RunDir, notices: list[str]) -> str:
     run.checkpoints.mkdir()
     is_whole = checkpoints.is_sound(source.checkpoint(found))
     shutil.copyfile(source.checkpoint(found) if is_whole else source.best_checkpoint, run.inherited_checkpoint)
+    if source.wrapper_state.path.exists():
+        shutil.copyfile(source.wrapper_state.path, run.wrapper_state.path)
     return f"{source.name}@{found}"
 
 
@@ -110,14 +117,30 @@ def go_back_to(run: RunDir, since: Progress, launch: int) -> None:
     run.progress.write(since)
 
 
+def check_resume(run: RunDir, before: Profile, profile: Profile) -> None:
+    """One run is one network on one task, so that its curve and its best checkpoint mean one thing."""
+    if not (before.built_in and profile.built_in):
+        return
+    task = [key for key in keys_of() if key.startswith("env.") and key not in _SAME_TASK]
+    if changed := [key for key in task if value_of(before, key) != value_of(profile, key)]:
+        raise UserError(
+            f"{changed[0]}: a resume cannot change the task, or the curve and best.pt would mix two. "
+            f"Start another run from these weights: rlaunch up PROFILE --from {run.name} --set {changed[0]}=..."
+        )
+    if misfits := ["agent.name"] if before.agent.name != profile.agent.name else _misfits(before, profile):
+        raise UserError(f"{misfits[0]}: the weights of {run.name} depend on it, so a resume keeps it. Start a new run.")
+
+
 def resume_point(run: RunDir, before: Profile, profile: Profile, notices: list[str]) -> Progress:
     latest, saved, name = run.progress.read() or Progress(), saved_progress(run, profile, notices), run.name
     if not profile.built_in:
         notices.append("Your scripts start again with the same {run_dir}, and load their own checkpoints.")
         return saved
+    check_resume(run, before, profile)
     step, same_goal = saved.step, (profile.steps, profile.target_return) == (before.steps, before.target_return)
     if step >= (profile.steps or float("inf")) or (is_done(run) and same_goal and step >= latest.step):
         raise UserError(f"{name} is already at step {step:,}. Extend it: `rlaunch resume {name} --steps {2 * step}`.")
     notices.append(f"Resuming from step {step:,}; {max(latest.step - step, 0):,} steps were lost.")
-    notices += algorithm_of(profile.agent).resume_notices(profile)
+    if profile.optimizer.anneal and profile.steps and profile.steps != before.steps:
+        notices.append(f"The learning rate goes on from where it is, and now falls to 0 at step {profile.steps:,}.")
     return saved

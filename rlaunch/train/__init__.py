@@ -1,1 +1,1 @@
-"""The built-in programs: parameter server, worker, evaluator and viewer."""
+"""The four training loops, and what they share."""

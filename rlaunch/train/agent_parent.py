@@ -1,11 +1,11 @@
-"""For `up`: imports a user's agent class and prints the algorithm that it inherits from."""
+"""For `up`: imports a user's agent class and finds the algorithm that it inherits from."""
 
 from rlaunch.algos.algorithms import DEFAULT, nearest_parent
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 
 
-def main(name: str, mark: str) -> None:
+def parent_of(name: str) -> str:
     try:
         maker = import_object(name)
     except ModuleNotFoundError as error:
@@ -16,4 +16,4 @@ def main(name: str, mark: str) -> None:
     parent = nearest_parent(maker) if isinstance(maker, type) else DEFAULT
     if parent is None:
         raise UserError(f"agent.name: '{name}' must be a subclass of rlaunch.api.Agent.")
-    print(f"\n{mark}{parent}", flush=True)
+    return parent

@@ -9,18 +9,20 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.curiosity import MODULE_NAME as CURIOSITY
-from rlaunch.algos.preferences import REWARDS_SEEN
+from rlaunch.algos.ppo_additions import REWARDS_SEEN
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.base import Spaces
+from rlaunch.runs import migrations
 from rlaunch.runs.checkpoints import is_sound, newest_sound
 from rlaunch.runs.files import replacing
 from rlaunch.runs.rundir import RunDir
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 class Tally(msgspec.Struct):
@@ -42,6 +44,7 @@ class Checkpoint(msgspec.Struct, kw_only=True):
     tally: Tally
     weights: dict[str, Any]  # the normaliser's statistics too
     optimizer: dict[str, Any]
+    wrapper_state: dict[str, Any] = {}  # what wrappers such as `NormalizeObservation` had learned
 
     def settings(self) -> Profile:
         return msgspec.convert(self.profile, Profile)
@@ -86,7 +89,7 @@ def load(path: Path) -> Checkpoint:
         content = torch.load(path, map_location="cpu", weights_only=True)
         found = int(content["format"])
         if found <= CHECKPOINT_FORMAT:
-            return msgspec.convert(content, Checkpoint)
+            return msgspec.convert(migrations.checkpoint(content), Checkpoint)
     except Exception as error:
         raise UserError(problem) from error
     raise RunError(f"{path} has checkpoint format {found}. Upgrade rlaunch to open it.")
@@ -115,14 +118,17 @@ def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
             f"The checkpoint is from {theirs.training_env.id}, with observations {was.shape} and {was.actions} "
             f"actions; {env_id} has {now.shape} and {now.actions}. Choose an environment of the same shape."
         )
-    restored = checkpoint.weights
-    if theirs.agent.curiosity.variant != agent.settings.curiosity.variant:  # the policy carries over without it
-        restored = {name: tensor for name, tensor in restored.items() if not name.startswith(f"{CURIOSITY}.")}
-        restored |= {name: tensor for name, tensor in agent.state_dict().items() if name.startswith(f"{CURIOSITY}.")}
-    # How many rewards a run has found is no part of the network, and says nothing of another game.
-    fresh = {name: tensor for name, tensor in agent.state_dict().items() if name == REWARDS_SEEN}
-    if not (fresh and REWARDS_SEEN in restored and theirs.training_env.id == env_id):
-        restored = {name: tensor for name, tensor in restored.items() if name != REWARDS_SEEN} | fresh
+    # These parts are no part of the policy, which carries over when they are added or left out.
+    is_kept = {
+        f"{CURIOSITY}.": theirs.agent.curiosity.variant == agent.settings.curiosity.variant,
+        "reward_normaliser.": theirs.agent.normalises_rewards == agent.settings.normalises_rewards,
+        # How many rewards a run has found says nothing of another task.
+        REWARDS_SEEN: theirs.training_env.id == env_id
+        and bool(theirs.agent.ppo.random_preferences) == bool(agent.settings.ppo.random_preferences),
+    }
+    fresh = tuple(part for part, kept in is_kept.items() if not kept)
+    restored = {name: tensor for name, tensor in checkpoint.weights.items() if not name.startswith(fresh)}
+    restored |= {name: tensor for name, tensor in agent.state_dict().items() if name.startswith(fresh)}
     saved, own = (
         {name: tuple(tensor.shape) for name, tensor in weights.items()} for weights in (restored, agent.state_dict())
     )
@@ -133,3 +139,30 @@ def restore_weights(agent: Agent, checkpoint: Checkpoint, env_id: str) -> None:
             f"{own.get(name, 'absent')} here. Use the same `agent` settings."
         )
     agent.load_state_dict(restored)
+
+
+def _reward_rule(profile: Profile) -> list[float]:
+    return [bool(profile.agent.clip_rewards), profile.agent.reward_scale]
+
+
+def save_replay(run: RunDir, profile: Profile, step: int, buffers: dict[str, Any]) -> None:
+    """`buffers` hold arrays, which are written from where they lie."""
+    tensors = tree_map_only(np.ndarray, torch.from_numpy, buffers)
+    with replacing(run.replay) as file:
+        torch.save(
+            {"format": CHECKPOINT_FORMAT, "step": step, "rewards": _reward_rule(profile), "buffers": tensors}, file
+        )
+
+
+def load_replay(run: RunDir, profile: Profile, step: int) -> dict[str, Any]:
+    """The buffers of `save_replay`, mapped from the file. A ValueError says why they do not serve at this `step`."""
+    if not run.replay.exists():
+        return {}
+    if not is_sound(run.replay):
+        raise ValueError("its file is damaged")
+    saved = torch.load(run.replay, weights_only=True, mmap=True)
+    if saved["step"] > step:
+        raise ValueError("it is newer than the weights")
+    if saved["rewards"] != _reward_rule(profile):
+        raise ValueError("its rewards were clipped or scaled otherwise")
+    return tree_map_only(torch.Tensor, torch.Tensor.numpy, saved["buffers"])

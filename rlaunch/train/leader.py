@@ -6,6 +6,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,23 +15,23 @@ import torch
 
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.make import check_trainable, make_agent
-from rlaunch.algos.networks import Normaliser
+from rlaunch.algos.normalisation import Normaliser
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
-from rlaunch.envs.base import Array, Env
-from rlaunch.envs.make import make_env
-from rlaunch.envs.survey import survey
+from rlaunch.envs.base import Array
+from rlaunch.envs.batch import Env
+from rlaunch.envs.make import make_env, survey
 from rlaunch.runs.files import is_disk_full
 from rlaunch.runs.records import END_STATES
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
-from rlaunch.train.checkpoint import Tally
-from rlaunch.train.reporting.heartbeat import Heart
-from rlaunch.train.reporting.logger import MetricsLogger
-from rlaunch.train.tuning import tune_process
-from rlaunch.train.updater import Updater
+from rlaunch.train.checkpoint import Checkpoint, Tally
+from rlaunch.train.hardware import tune_process
+from rlaunch.train.heartbeat import Heart
+from rlaunch.train.logger import MetricsLogger
+from rlaunch.train.weights import Updater
 
 CALIBRATION_STEPS = 1000
 CALIBRATION_SECONDS = 5.0
@@ -52,9 +53,13 @@ def calibrate(agent: Agent, env: Env, seed: int) -> None:
             module.calibrate(torch.from_numpy(np.stack(samples)))
 
 
-class Resumable(Protocol):
+class Optimizers(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class ReplayMemory(Protocol):
+    def contents(self) -> dict[str, Any]: ...
+    def restore(self, contents: dict[str, Any]) -> None: ...
 
 
 class BaseLeader(ABC):
@@ -80,16 +85,33 @@ class BaseLeader(ABC):
             checkpoint.restore_weights(self.agent, origin, profile.training_env.id)
             print(f"Loaded the weights of step {origin.tally.step:,}.")
         self.agent.to(device)
-        self._optimizer = self._make_optimizer()
-        if saved:
-            self._optimizer.load_state_dict(saved.optimizer)
+        self._optimizer = self._make_optimizer(saved)
+        self._replays: dict[str, ReplayMemory] = {}
         self.tally = saved.tally if saved else Tally()
         self.logger = MetricsLogger(run, profile, self.agent, self.tally)
         self.signals: list[int] = []
 
     @abstractmethod
-    def _make_optimizer(self) -> Resumable:
+    def _make_optimizer(self, saved: Checkpoint | None) -> Optimizers:
         """Called once the agent has its weights and is on its device."""
+
+    def keep_replay(self, name: str, replay: ReplayMemory) -> None:
+        """Fills the buffer as the latest orderly stop left it, and saves it at the next. It is too large for more."""
+        self._replays[name] = replay
+        try:
+            if contents := checkpoint.load_replay(self.run, self.profile, self.tally.step).get(name):
+                replay.restore(contents)
+                print("Loaded the replay buffer.")
+        except ValueError as error:
+            print(f"The saved replay buffer is not used, since {error}.")
+
+    def _save_replays(self) -> None:
+        contents = {name: replay.contents() for name, replay in self._replays.items()}
+        try:
+            checkpoint.save_replay(self.run, self.profile, self.tally.step, contents)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter, and the weights are safe
+            with suppress(OSError):  # the terminal may be gone
+                print(f"The replay buffer could not be saved, and will fill again after a resume: {error}")
 
     def require_finite_weights(self) -> None:
         overflowed = not all(parameter.isfinite().all() for parameter in self.agent.parameters())
@@ -112,8 +134,6 @@ class BaseLeader(ABC):
         if may_save and self.logger.checkpoint_is_due:
             self.save()
 
-    tend = report_and_save
-
     def _await_test_return(self) -> bool:
         """A finished run's `test_return` is that of its final checkpoint. Whether it came."""
         run, scorer = self.run, self.run.record("holdout")
@@ -135,6 +155,8 @@ class BaseLeader(ABC):
             loop()
         except Over:
             self.save()
+            if self._replays:
+                self._save_replays()
         if self.profile.holdout.episodes and self.logger.goal_reached() and self._await_test_return():
             self.logger.repeat_row()
         self.logger.publish(force=True)
@@ -150,9 +172,12 @@ class Leader(BaseLeader):
 
     _bad_in_a_row = 0
 
-    def _make_optimizer(self) -> Resumable:
+    def _make_optimizer(self, saved: Checkpoint | None) -> Optimizers:
         self.updater = Updater(self.agent, self.profile.optimizer, self.profile.steps)
-        return self.updater.optimizer
+        if saved:
+            then = saved.settings()
+            self.updater.resume(saved.optimizer, saved.tally.step, then.steps if then.optimizer.anneal else None)
+        return self.updater
 
     def note_update(self, norm: float, source: str) -> dict[str, float]:
         """Count what `Updater.apply` did, and give the scalars to log."""
@@ -167,7 +192,8 @@ class Leader(BaseLeader):
                 f"{self._bad_in_a_row} gradients in a row were NaN or infinite. Check the environment's "
                 "observations and rewards, or lower optimizer.learning_rate",
             )
-        return {"grad_global_norm": norm, "non_finite_share": is_bad}
+        rate = self.updater.learning_rate(self.tally.step)
+        return {"grad_global_norm": norm, "non_finite_share": is_bad, "learning_rate": rate}
 
 
 def run_as_leader(path: str, work: Callable[[RunDir, Profile], int]) -> None:

@@ -4,19 +4,18 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from rlaunch.algos.algorithms import is_unsettled, nearest_parent
+from rlaunch.algos.algorithms import nearest_parent
 from rlaunch.algos.make import check_trainable, make_agent
 from rlaunch.config.schema import Profile
-from rlaunch.envs.make import make_env
-from rlaunch.envs.survey import survey
-from rlaunch.train.rollout.player import Player
+from rlaunch.envs.make import make_env, survey
+from rlaunch.train.player import Player
 
 
 def main(settings: str) -> None:
     profile = msgspec.json.decode(settings, type=Profile)
     env = make_env(profile.training_env, [0])
     agent = make_agent(env.spaces, profile.agent)
-    if is_unsettled(agent.settings):
+    if agent.settings.parent_is_unknown:
         agent.settings = replace(agent.settings, trains_as=nearest_parent(type(agent)))
     check_trainable(agent)
     player = Player(agent, env, seed=0)

@@ -7,16 +7,17 @@ import torch
 from cued import PRIZE
 from in_process import new_run, profile_with
 
-from rlaunch.algos.agent import SynchronousAgent, with_normalised_rewards
-from rlaunch.algos.curiosity import whole_loss
+from rlaunch.algos.agent import SynchronousAgent
+from rlaunch.algos.curiosity import whole_loss, whole_sample_loss
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Spaces
 from rlaunch.envs.make import make_env
 from rlaunch.train.leader import calibrate
-from rlaunch.train.rollout.collector import Collector
-from rlaunch.train.updater import Updater
+from rlaunch.train.player import Collector
+from rlaunch.train.synchronous import prepare
+from rlaunch.train.weights import Updater
 
 KINDS = ["box", "multi_discrete", "multi_binary"]
 SETTINGS = (
@@ -29,11 +30,14 @@ SETTINGS = (
 )  # fmt: skip
 
 
-def loss_of(agent, rollout):
+def loss_of(agent, rollout, statistics):
     if not isinstance(agent, SynchronousAgent):
+        statistics.add(statistics.measure(rollout))
         return whole_loss(agent, rollout)[0]
-    batch, _ = agent.prepare(with_normalised_rewards(agent, rollout), lambda total: total)
-    return agent.sample_loss(batch, *torch.ones_like(rollout.rewards).nonzero(as_tuple=True))[0]
+    prepared = prepare(agent, rollout, statistics, lambda total: total)
+    statistics.add_observations(prepared.measurement)
+    steps = torch.ones_like(rollout.rewards).nonzero(as_tuple=True)
+    return whole_sample_loss(agent, prepared.batch, prepared.rollout, *steps)[0]
 
 
 def final_score(folder, *settings):
@@ -47,9 +51,8 @@ def final_score(folder, *settings):
         buffer = collector.new_buffer()
         scores += [episode.score for episode in collector.play(buffer, buffer.steps_left, 0)]
         rollout = buffer.rollout("cpu")
-        statistics.add(statistics.measure(rollout))
         updater.weights.gradient.zero_()
-        loss_of(agent, rollout).backward()
+        loss_of(agent, rollout, statistics).backward()
         updater.apply(updater.weights.gradient, 0)
     return fmean(scores[-400:]) / PRIZE
 

@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from torch.testing import assert_close
 
-from rlaunch.algos.agent import Rollout
 from rlaunch.algos.feudal import FeudalState
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.networks import Encoder, Keypoints
+from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings, Convolution, FeudalSettings
 from rlaunch.config import load
 from rlaunch.envs.base import Spaces
 from rlaunch.envs.make import make_env
-from rlaunch.train.flat import FlatWeights
-from rlaunch.train.rollout.player import Player
+from rlaunch.train.player import Player
+from rlaunch.train.weights import FlatWeights
 
 HORIZON, LENGTH, BATCH = 4, 13, 3
 VECTORS, IMAGES = Spaces((5,), 3), Spaces((9, 9, 2), 3)
@@ -25,10 +25,10 @@ every_variant = pytest.mark.parametrize("name", ["a3c", "feudal", "feudal with r
 ADDITIONS = {"manager_memory": 5, "distance_weight": 0.1, "random_goals": 0.5, "random_goal_steps": 3}
 
 
-def build(name, spaces=VECTORS, seed=0, start_rate=0.1):
+def build(name, spaces=VECTORS, seed=0, start_rate=0.1, **changes):
     torch.manual_seed(seed)
     name, _, variant = name.partition(" ")
-    feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2, **ADDITIONS if variant else {})
+    feudal = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2, **ADDITIONS if variant else changes)
     settings = AgentSettings(name, (Convolution(4, 3, 2), Convolution(3, 3, 1, 1)), (8,), "elu", 7, feudal=feudal)
     agent = make_agent(spaces, settings)
     for parameter in agent.parameters():
@@ -190,11 +190,9 @@ def test_global_pooling_gives_the_same_features_wherever_a_sprite_is(shape):
 
 
 def test_the_manager_sees_only_the_games_reward():
-    agent, rollout = build("feudal")
+    (agent, rollout), (louder, _) = build("feudal"), build("feudal", intrinsic_weight=5)
     before = agent.loss_terms(rollout)
-    louder = FeudalSettings(goal_size=6, horizon=HORIZON, embedding=2, intrinsic_weight=5)
-    agent.settings = AgentSettings("feudal", feudal=louder)
-    changed = {term for term, value in agent.loss_terms(rollout).items() if value != before[term]}
+    changed = {term for term, value in louder.loss_terms(rollout).items() if value != before[term]}
     assert changed == {"policy_loss", "intrinsic_value_loss"}
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from harness import LEAN
 
-from rlaunch.algos.agent import Rollout
 from rlaunch.algos.curiosity import curiosity_of, whole_loss
 from rlaunch.algos.make import make_agent
+from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings, Convolution, CuriositySettings
 from rlaunch.envs.base import Spaces
 from rlaunch.envs.tasks import SparseMaze

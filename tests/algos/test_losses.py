@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlaunch.algos import feudal, goal_space, losses
+from rlaunch.algos import feudal_additions, goal_space, losses
 from rlaunch.common.intervals import half_width, t_quantile
 
 
@@ -72,42 +72,42 @@ def test_intrinsic_reward_averages_the_cosines_of_the_last_goals():
     # One step back the move is (0, 1) along its goal; two back it is (1, 1) against the goal (1, 0).
     expected = {2: (1 + 0.5**0.5) / 2, 1: 1 / 2, 0: 0}
     for age, reward in expected.items():
-        assert feudal.intrinsic_rewards(latents, goals, column(age), 2).item() == pytest.approx(reward)
+        assert goal_space.intrinsic_rewards(latents, goals, column(age), 2).item() == pytest.approx(reward)
 
 
 def test_the_managers_goal_is_judged_by_the_move_a_horizon_later():
     latents, goals = points((0, 0), (0, 4), (3, 4), (3, 0)), points(*[(1, 0)] * 4)
-    assert_close(feudal.goal_alignment(latents, goals, column(0, 1, 2, 3), 2), column(0.6, 0.6, 0.0))
+    assert_close(goal_space.goal_alignment(latents, goals, column(0, 1, 2, 3), 2), column(0.6, 0.6, 0.0))
     # With an episode starting at step 2, step 0 sees only as far as step 1, and step 1 sees nothing.
     up = points(*[(0, 1)] * 4)
-    assert_close(feudal.goal_alignment(latents, up, column(0, 1, 0, 1), 2), column(1.0, 0.0, -1.0))
+    assert_close(goal_space.goal_alignment(latents, up, column(0, 1, 0, 1), 2), column(1.0, 0.0, -1.0))
 
 
 def test_a_move_shorter_than_the_least_counts_in_proportion():
     latents, goals = points((0, 0), (1, 0), (1, 0)), points(*[(1, 0)] * 3)
-    assert_close(feudal.goal_alignment(latents, goals, column(0, 1, 2), 2, least=4), column(0.25, 0.0))
+    assert_close(goal_space.goal_alignment(latents, goals, column(0, 1, 2), 2, least=4), column(0.25, 0.0))
 
 
 def test_progress_is_the_latest_move_along_the_mean_of_the_last_goals():
-    latents, goals = goal_space.STEP_LENGTH * points((0, 0), (1, 0), (1.6, 0.8)), points((1, 0), (0, 1), (-1, 0))
+    latents, goals = feudal_additions.STEP_LENGTH * points((0, 0), (1, 0), (1.6, 0.8)), points((1, 0), (0, 1), (-1, 0))
     for age, reward in {2: (0.6 + 0.8) / 2, 1: 0.8 / 2, 0: 0}.items():
-        assert goal_space.progress_rewards(latents, goals, column(age), 2).item() == pytest.approx(reward)
-    assert goal_space.progress_rewards(-9 * latents, goals, column(2), 2).item() == -1
+        assert feudal_additions.progress_rewards(latents, goals, column(age), 2).item() == pytest.approx(reward)
+    assert feudal_additions.progress_rewards(-9 * latents, goals, column(2), 2).item() == -1
 
 
 def test_the_distance_loss_pulls_a_step_together_and_pushes_other_states_apart():
-    latents = goal_space.STEP_LENGTH * points((0, 0), (3, 0))
+    latents = feudal_additions.STEP_LENGTH * points((0, 0), (3, 0))
     # With one game, a third of the pairs are a state and itself, and the others are three steps apart.
     apart = 2 / 3 * math.log(1 + 3)
-    assert goal_space.distance_loss(latents, column(True, False)).item() == pytest.approx((3 - 1) ** 2 - apart)
-    assert goal_space.distance_loss(latents, column(True, True)).item() == pytest.approx(-apart)
+    assert feudal_additions.distance_loss(latents, column(True, False)).item() == pytest.approx((3 - 1) ** 2 - apart)
+    assert feudal_additions.distance_loss(latents, column(True, True)).item() == pytest.approx(-apart)
 
 
 def test_novelty_is_how_much_lonelier_a_state_is_than_the_others():
     crowded, alone = math.log(1 + 3), math.log(1 + 1)
     mean = (3 * crowded + alone) / 4
     expected = column(*[mean - crowded] * 3, mean - alone)
-    assert_close(goal_space.novelty(points((0, 0), (0, 0), (0, 0), (5, 5))), expected)
+    assert_close(feudal_additions.novelty(points((0, 0), (0, 0), (0, 0), (5, 5))), expected)
 
 
 def test_confidence_intervals():

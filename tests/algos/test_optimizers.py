@@ -1,10 +1,17 @@
+from itertools import pairwise
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlaunch.algos.optimizers import WARM_UP_UPDATES, learning_rate_at, make_optimizer
-from rlaunch.algos.settings import OptimizerSettings
-from rlaunch.train.asynchronous.scheduler import RolloutScheduler
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.optimizers import WARM_UP_UPDATES, make_optimizer
+from rlaunch.algos.settings import AgentSettings, OptimizerSettings
+from rlaunch.envs.base import Spaces
+from rlaunch.train.asynchronous import RolloutScheduler
+from rlaunch.train.weights import Updater
 
 SHAPES = [torch.Size([3]), torch.Size([4, 5])]
 
@@ -66,9 +73,45 @@ def test_soap_survives_zero_and_tiny_gradients():
     assert soap.weights.isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "size"), [("soap", "adam", 23), ("adam", "soap", 23), ("adam", "adam", 26)]
+)
+def test_moments_start_afresh_in_another_optimizer_or_for_other_weights(before, after, size):
+    torch.manual_seed(0)
+    first = make_optimizer(torch.zeros(23), OptimizerSettings(before), SHAPES)
+    for gradient in torch.randn(50, 23):
+        first.step(gradient, 0.1)
+    resumed, new = (make_optimizer(torch.zeros(size), OptimizerSettings(after), SHAPES) for _ in range(2))
+    resumed.load_state_dict(first.state_dict())
+    for gradient in torch.randn(3, size):
+        resumed.step(gradient, 0.1)
+        new.step(gradient, 0.1)
+    assert torch.equal(resumed.weights, new.weights)
+
+
+def updater(last_step=None, **settings):
+    agent = make_agent(Spaces((1,), 2), AgentSettings("random"))
+    return Updater(agent, OptimizerSettings(**settings), last_step)
+
+
 def test_the_learning_rate_falls_as_stated():
-    settings = OptimizerSettings(learning_rate=6, half_rate_step=100)
-    assert [learning_rate_at(step, settings) for step in (0, 100, 200)] == [6, 3, 2]
+    assert list(map(updater(learning_rate=6, half_rate_step=100).learning_rate, (0, 100, 200))) == [6, 3, 2]
+    assert list(map(updater(200, learning_rate=6, anneal=True).learning_rate, (0, 100, 200, 300))) == [6, 3, 0, 0]
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.integers(1000, 10**6)), min_size=1, max_size=4))
+def test_an_annealed_rate_never_jumps_when_a_resume_moves_the_last_step_and_an_extension_still_learns(resumes):
+    step, last_step = 0, 1000
+    before = updater(last_step, learning_rate=1, anneal=True)
+    for done, added in resumes:
+        step += round(done * (last_step - step))
+        after = updater(step + added, learning_rate=1, anneal=True)
+        after.resume(before.state_dict(), step, last_step)
+        rates = [after.learning_rate(step + added * part // 1000) for part in range(1001)]
+        assert rates[0] == pytest.approx(before.learning_rate(step)) and rates[-1] == 0
+        assert max(abs(b - a) for a, b in pairwise(rates)) < 0.003
+        assert 0.08 < max(rates) <= max(rates[0], 0.1)
+        before, last_step = after, step + added
 
 
 def test_surplus_workers_take_turns_and_a_dead_one_holds_no_one_up():

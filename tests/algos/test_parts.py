@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rlaunch.algos.agent import Rollout
 from rlaunch.algos.curiosity import whole_loss
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.networks import Encoder
 from rlaunch.algos.normalisation import Normaliser, moments
+from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings, Convolution, CuriositySettings
 from rlaunch.envs.base import Part, Spaces
-from rlaunch.train.rollout.player import Policy
+from rlaunch.train.player import Policy
 
 PARTS = (
     Part("speed", "vector", (2,)),

@@ -9,13 +9,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import Rollout, side_by_side
 from rlaunch.algos.make import make_agent
-from rlaunch.algos.settings import AgentSettings, FeudalSettings, PpoSettings, R2d2Settings
+from rlaunch.algos.rollout import Rollout, side_by_side
+from rlaunch.algos.settings import AgentSettings, FeudalSettings, R2d2Settings
 from rlaunch.envs.base import Spaces
 
 SETTINGS = {
-    "dense": (), "memory": 1, "gamma": 0.5, "gae_lambda": 1, "ppo": PpoSettings(scale_rewards=False),
+    "dense": (), "memory": 1, "gamma": 0.5, "gae_lambda": 1, "normalise_rewards": False,
     "r2d2": R2d2Settings(burn_in=0, n_step=2, head=4), "feudal": FeudalSettings(goal_size=3, horizon=2, embedding=2),
 }  # fmt: skip
 

@@ -11,11 +11,11 @@ from harness import LEAN, eventually
 from torch.testing import assert_close
 
 from rlaunch.algos.make import make_agent
+from rlaunch.algos.optimizers import REFRESH_EVERY
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
-from rlaunch.train.rollout.buffer import RolloutBuffer
-from rlaunch.train.rollout.player import Player
-from rlaunch.train.updater import Updater
+from rlaunch.train.player import Player, RolloutBuffer
+from rlaunch.train.weights import Updater
 
 DEVICE = os.environ.get("RLAUNCH_TEST_DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -68,7 +68,7 @@ def test_learning_gives_the_cpus_gradient_and_the_optimiser_moves_the_weights(na
     assert gradients[0].norm() > 0 and (gradients[0] - gradients[1]).norm() <= 1e-3 * gradients[0].norm()
 
     before = updater.weights.trainable.clone()
-    for step in range(profile.optimizer.refresh_every + 1):
+    for step in range(REFRESH_EVERY + 1):
         updater.apply(updater.weights.gradient, step)
     assert 0 < (updater.weights.trainable - before).norm() < torch.inf
 
@@ -81,7 +81,8 @@ def test_learning_gives_the_cpus_gradient_and_the_optimiser_moves_the_weights(na
     ],
 )  # fmt: skip
 def test_a_run_trains_and_resumes_there_and_its_checkpoint_plays_without_a_gpu(cli, profile, process):
-    settings = [f"--set={setting}" for setting in (*MAZE, "replay.warm_up=1000", "target_return=null")]
+    settings = [f"--set={setting}" for setting in (*MAZE, "target_return=null")]
+    settings += ["--set=replay.warm_up=1000"] * ("r2d2" in profile)
     cli.up(profile, *LEAN, *settings, "--workers", 2, *(["--gpus", 0] if DEVICE == "cuda" else []))
     eventually(lambda: cli.dir().progress.require().updates > 10)
     assert cli.process(process)["device"] == DEVICE

@@ -9,14 +9,13 @@ import torch
 from in_process import new_run
 
 from rlaunch.common.errors import RunError
-from rlaunch.train.synchronous import group as module
-from rlaunch.train.synchronous import nccl
-from rlaunch.train.synchronous.group import MAX_ERRORS_IN_A_ROW, Group, GroupLost
+from rlaunch.train import group as module
+from rlaunch.train.group import MAX_ERRORS_IN_A_ROW, Group, GroupLost
 
 
 @pytest.fixture(autouse=True)
 def private_environ(monkeypatch):
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", *nccl.ERROR_HANDLING):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", *module.NCCL_ERROR_HANDLING):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
 
@@ -87,7 +86,7 @@ class FakeNccl:
 def with_nccl(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", FakeNccl, raising=False)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(nccl, "probe", lambda: torch.ones(1))
+    monkeypatch.setattr(module, "nccl_probe", lambda: torch.ones(1))
     monkeypatch.setattr(FakeNccl, "made", [])
     run = new_run(tmp_path, workers=2)
     return run, [member(run, rank) for rank in range(2)]
@@ -112,7 +111,7 @@ def test_nccl_neither_times_out_nor_ends_the_process_and_a_hung_operation_is_lef
 
     carrier.completes = False
     monkeypatch.setattr(module, "ABANDON_SECONDS", 0.1)
-    run.seat(1).write("a-successor")
+    run.membership(1).write("a-successor")
     with pytest.raises(GroupLost):
         survivor._allreduce(carrier, torch.ones(1))
     together([survivor, member(run, 1)], Group.join)

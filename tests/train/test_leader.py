@@ -14,9 +14,8 @@ from rlaunch.doctor.learning import curve_checks
 from rlaunch.envs.base import Episode
 from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
-from rlaunch.train import checkpoint
+from rlaunch.train import checkpoint, heartbeat
 from rlaunch.train.leader import Leader
-from rlaunch.train.reporting import heartbeat
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rlaunch.algos.agent import Rollout
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.normalisation import RunningStatistics
+from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
 from rlaunch.play.trained import PlayOptions, Trained
@@ -35,7 +35,7 @@ def test_the_workers_measurements_add_up_to_the_statistics_of_all_their_observat
     seen = 1000 + torch.randn(workers, 9, 3, 2) + torch.arange(workers).view(-1, 1, 1, 1)
     for own in seen:
         rollout = rollout_of(own, torch.zeros(8, 3), torch.zeros(9, 3).bool())
-        RunningStatistics(agent, 0.5).add(RunningStatistics(agent, 0.5).measure(rollout))
+        RunningStatistics(agent, RUNNING).add(RunningStatistics(agent, RUNNING).measure(rollout))
     normalised = agent.encoder.normaliser(seen[:, :-1].reshape(-1, 2))
     assert_close(
         (normalised.mean(0), normalised.std(0, correction=0)), (torch.zeros(2), torch.ones(2)), atol=1e-3, rtol=0
@@ -44,7 +44,7 @@ def test_the_workers_measurements_add_up_to_the_statistics_of_all_their_observat
 
 def test_rewards_are_divided_by_the_deviation_of_returns_that_cross_rollouts_but_not_episodes():
     agent = make_agent(Spaces((1,), 2), RUNNING)
-    statistics = RunningStatistics(agent, 0.5)
+    statistics = RunningStatistics(agent, RUNNING)
     for rewards, starts in (([4.0, 2], [True, False, False]), ([6.0, 0], [False, True, False])):
         rollout = rollout_of(torch.zeros(3, 1, 1), torch.tensor(rewards)[:, None], torch.tensor(starts)[:, None])
         statistics.add(statistics.measure(rollout))
@@ -58,8 +58,9 @@ def test_rewards_are_divided_by_the_deviation_of_returns_that_cross_rollouts_but
 def test_each_loop_counts_every_workers_steps_and_evaluation_changes_nothing(cli, monkeypatch, name):
     monkeypatch.setattr(sys, "path", [*sys.path])  # `Trained` adds the run's folder
     shutil.copy(TESTS / "cued.py", cli.folder)
-    settings = (f"agent.name={name}", "agent.rollout=4", "agent.ppo.epochs=1", "agent.gamma=0.5", "agent.memory=16")
-    changes = [f"--set={s}" for s in (*settings, "agent.ppo.minibatches=1", "optimizer.learning_rate=0.01")]
+    settings = (f"agent.name={name}", "agent.rollout=4", "agent.gamma=0.5", "agent.normalise_rewards=true")
+    own = "agent.ppo={epochs: 1, minibatches: 1}" if name == "ppo" else "agent.memory=16"
+    changes = [f"--set={s}" for s in (*settings, own, "optimizer.learning_rate=0.01")]
     cli.run(
         "up", "mujoco-ppo", "-e", "cued:Cued", "-w", 2, "--steps", 16_000, *changes, *LEAN, "--mode=child", "--name=run"
     )

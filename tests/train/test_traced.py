@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from rlaunch.algos.make import make_agent
 from rlaunch.envs.base import Spaces
-from rlaunch.train.flat import FlatWeights
-from rlaunch.train.rollout.traced import MAX_RECORDINGS, TracedStep
+from rlaunch.train.traced import MAX_RECORDINGS, TracedStep
+from rlaunch.train.weights import FlatWeights
 
 
 def same(left, right):
@@ -98,7 +98,7 @@ def test_only_so_many_sizes_of_batch_are_kept():
 
 RECORD_ONE_STEP = """
 import sys, torch
-from rlaunch.train.rollout.traced import TracedStep
+from rlaunch.train.traced import TracedStep
 layer = torch.nn.Linear(2, 2)
 with torch.no_grad():
     TracedStep(lambda inputs: [layer(inputs).relu()], layer)(torch.zeros(1, 2))

@@ -85,7 +85,7 @@ def test_workers_and_the_server_come_back_from_kills_and_freezes(cli):
     frozen = cli.kill("ps", signal.SIGSTOP)
     cli.until(lambda status: status["state"] == "stalled" and status["by_name"]["ps"]["state"] == "stalled")
     cli.until_restarted("ps", frozen)
-    assert "server.py" in cli.run("logs", "ps").stdout.partition("Its stack follows")[2]
+    assert "asynchronous.py" in cli.run("logs", "ps").stdout.partition("Its stack follows")[2]
     cli.until_advanced()
     assert [cli.process(f"worker-{index}")["pid"] for index in range(2)] == workers, "waiting is no stall"
 
@@ -239,7 +239,7 @@ def test_loading_a_checkpoint_unpickles_no_object_and_refuses_a_newer_format(tmp
     with pytest.raises(UserError, match="not an rlaunch checkpoint"):
         checkpoint.load(tmp_path / "trap.pt")
     assert not (tmp_path / "ran").exists()
-    torch.save({"format": 2}, tmp_path / "new.pt")
+    torch.save({"format": 3}, tmp_path / "new.pt")
     with pytest.raises(UserError, match="Upgrade"):
         checkpoint.load(tmp_path / "new.pt")
 

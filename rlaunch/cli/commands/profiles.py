@@ -19,13 +19,17 @@ def profiles(
       rlaunch profiles pong-a3c > mine.yaml
     """
     from rlaunch.config import load
+    from rlaunch.config.agent_keys import with_task_defaults
     from rlaunch.config.shown import SHOWN
     from rlaunch.config.stored import public_settings
     from rlaunch.config.writing import editable_yaml
 
     if name is not None:
         loaded = load.load_profile(load.locate(name))
-        output.print_json(public_settings(loaded)) if as_json else print(editable_yaml(loaded), end="")
+        if as_json:
+            output.print_json(public_settings(with_task_defaults(loaded)))
+        else:
+            print(editable_yaml(loaded), end="")
         return
     entries: list[dict[str, str | None]] = []
     for known, path in sorted(load.available().items()):

@@ -1,1 +1,1 @@
-"""Playing environments and recording the steps."""
+"""Until its users have moved."""

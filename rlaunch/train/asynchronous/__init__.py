@@ -1,1 +1,0 @@
-"""The loop of A3C and FeUdal: workers send gradients to a parameter server."""

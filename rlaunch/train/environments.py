@@ -1,0 +1,63 @@
+"""The environments of one worker or actor. No torch here."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from rlaunch.config.schema import Profile
+from rlaunch.envs.batch import Game
+from rlaunch.envs.make import derive_seeds, make_env
+from rlaunch.runs.files import Record
+from rlaunch.runs.records import Visits
+from rlaunch.runs.rundir import RunDir
+
+FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 10.0
+
+
+class VisitKeeper:
+    """Keeps where the environments have been, so that a restart or a resume does not begin with an empty map."""
+
+    def __init__(self, record: Record[Visits], games: Sequence[Game]) -> None:
+        self._record, self._games = record, games
+        empty = games[0].visits()
+        self._due = math.inf if empty is None else time.monotonic() + FIRST_SAVE_SECONDS
+        if empty is not None and (earlier := record.read()):
+            for game, counts in zip(games, earlier.counts, strict=False):  # a resume may change the batch
+                if len(counts) == empty.size:
+                    game.add_visits(np.reshape(counts, empty.shape))
+
+    def save_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + SAVE_SECONDS
+            with suppress(OSError):  # the keeper reports a full disk
+                self._record.write(Visits([np.ravel(game.visits()).tolist() for game in self._games]))  # type: ignore[arg-type]
+
+
+class WorkerEnvs:
+    def __init__(self, run: RunDir, profile: Profile, name: str, index: int) -> None:
+        manifest, record = run.manifest(), run.record(name).read()
+        # A restarted or resumed process must not replay its earlier episodes.
+        life = (len(manifest.launches), record.restarts if record else 0)
+        self.seed, *env_seeds = derive_seeds(profile.training_env.batch + 1, manifest.seed, index, *life)
+        clip_seconds = profile.clip_every_seconds if index == 0 and manifest.tensorboard else None
+        self.env = make_env(
+            profile.training_env, env_seeds, bool(clip_seconds), training=True, state=run.wrapper_state.read()
+        )
+        self._wrapper_state = run.wrapper_state if index == 0 else None
+        self._visits = VisitKeeper(run.visits(name), self.env.envs)
+        self._recorder = None
+        if clip_seconds:
+            from rlaunch.train.events import VideoRecorder  # TensorBoard is slow to import
+
+            self._recorder = VideoRecorder(run.clips, self.env, clip_seconds)
+
+    def observe(self, global_step: int) -> None:
+        self._visits.save_if_due()
+        if self._wrapper_state and (state := self.env.wrapper_state_if_moved()):
+            with suppress(OSError):  # the keeper reports a full disk
+                self._wrapper_state.write(state)
+        if self._recorder:
+            self._recorder.observe(global_step)

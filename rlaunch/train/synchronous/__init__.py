@@ -1,1 +1,0 @@
-"""The loop of PPO: all workers play and learn in step."""

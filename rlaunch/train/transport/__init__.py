@@ -1,1 +1,0 @@
-"""Messages between a run's processes."""
