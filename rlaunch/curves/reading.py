@@ -1,14 +1,17 @@
 """A run's curves by name, in time and memory that do not grow with the run."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from rlaunch.common.errors import some, suggest
 from rlaunch.curves.arrangement import Arrangement, Part, arrange, name_curves, reach
+from rlaunch.curves.settings import ScriptMetricsSettings
 from rlaunch.curves.store import COUNTERS, Point, Store
 from rlaunch.curves.tags import RETURN as RETURN
-from rlaunch.curves.tags import default_window
+from rlaunch.curves.tags import default_window, return_candidates
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
@@ -119,3 +122,38 @@ class Curves:
             mean = scalars.pop(RETURN, None)
             rows.append(Progress(step, times[step], speed, int(episodes), mean, scalars, int(updates)))
         return rows
+
+
+def shared_logs(curves: Curves) -> list[str]:
+    return [
+        f"{path} is not read, because the run {source.shared_with} wrote to it at the same time"
+        for path, source in curves.index.sources.items()
+        if source.shared_with
+    ]
+
+
+def missing_return(curves: Curves, asked: ScriptMetricsSettings | None) -> tuple[str, str] | None:
+    """Why a script has no return, with what was found in its place, and the flag of `rlaunch curves` that may help."""
+    asked, names, sources = asked or ScriptMetricsSettings(), sorted(curves.series), curves.index.sources
+    if curves.index.return_tag in names:
+        return None
+    if asked.pattern:
+        return f"no printed line has matched metrics.pattern, {asked.pattern}", "--pattern REGEX"
+    if shared := shared_logs(curves):
+        return f"{shared[0]}. Give each run a folder of its own, such as {{run_dir}}", "--file PATH"
+    candidates = [name for name in names if asked.tag in {one.tag for one in curves.series[name]}]
+    if candidates := candidates if asked.tag else return_candidates(names):
+        return f"the return could be any of {some(candidates)}", "--tag NAME"
+    logs = {path: source for path, source in sources.items() if not path.endswith(".values")}
+    if stepless := [f"{path} is not read, because {one.problem}" for path, one in logs.items() if one.problem]:
+        return some(stepless, 3), "--step COLUMN"
+    if asked.file and not any(one.is_named for one in curves.index.series):
+        return f"metrics.file, {asked.file}, names no log of this run that has a header and numbers", "--file PATH"
+    wanted = f"'{asked.tag}'" if asked.tag else "a return under any of the usual tags"
+    if not (names or logs):
+        return f"the script has not written {wanted}: no log of this run was found", "--file PATH or --pattern REGEX"
+    places = sorted({os.path.dirname(path) or "." if "tfevents" in path else path for path in logs}) or ["its output"]
+    hint = suggest(asked.tag, names) if asked.tag and names else ""
+    found = f"only {some(names)}" if names else "nor any other scalar"
+    hint = f". {hint}" if hint.startswith("Did") else ""
+    return f"the script has not written {wanted}, {found}, in {some(places)}{hint}", "--tag NAME"
