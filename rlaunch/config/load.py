@@ -13,12 +13,11 @@ from yaml import MappingNode, Node, ScalarNode
 
 from rlaunch import profiles
 from rlaunch.common.errors import UserError, suggest
-from rlaunch.config import document
+from rlaunch.config import agent_keys, document
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.checks import check_profile
 from rlaunch.config.formats import starter_kit
 from rlaunch.config.schema import PROFILE_VERSION, Profile, Workers
-from rlaunch.config.task_change import task_change_notice
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.machine.gpus import visible_gpus
 
@@ -87,7 +86,8 @@ def _with_ancestors(path: Path, overrides: Sequence[Override], tell: Callable[[s
     for _ in range(MAX_EXTENDS + 1):
         node = document.read_mapping(path)
         if starter_kit.is_experiment(node):
-            return [_from_starter_kit(node, overrides, tell), *nodes]
+            # The last node holds what the user wrote in our keys, which here may be nothing.
+            return [_from_starter_kit(node, overrides, tell), *(nodes or [document.from_value({}, str(path))])]
         nodes.insert(0, node)
         keys = ((key, value) for key, value in node.value if isinstance(key, ScalarNode))
         parent = next((value for key, value in keys if fold(key.value) == "extend"), None)
@@ -101,10 +101,12 @@ def _with_ancestors(path: Path, overrides: Sequence[Override], tell: Callable[[s
 
 
 def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
-    layers = [*nodes, *(document.nest(o.key.split("."), o.node, o.flag) for o in overrides)]
+    flags = [document.nest(o.key.split("."), o.node, o.flag) for o in overrides]
     binder = Binder()
-    profile = binder.bind(Profile, layers)
+    profile = binder.bind(Profile, agent_keys.without_retired([*nodes, *flags]))
     check_profile(profile, binder)
+    for flag in flags:
+        agent_keys.refuse_ignored(flag, profile)
     return msgspec.structs.replace(profile, version=PROFILE_VERSION)
 
 
@@ -117,11 +119,12 @@ def _tell_once(notice: str) -> None:
 def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = _tell_once) -> Profile:
     """`tell` gets the notices of a translated file, or of a change of task. By default they go to stderr."""
     nodes, given = _with_ancestors(path, overrides, tell), {fold(override.key) for override in overrides}
-    profile = bind_profile(nodes, overrides)
-    if "env.id" in given:
-        with suppress(UserError):  # a file that names no task
-            for line in task_change_notice(bind_profile(nodes, []), profile, given):
-                tell(line)
+    profile = as_written = bind_profile(nodes, overrides)
+    with suppress(UserError):  # a file that names no task
+        as_written = bind_profile(nodes, []) if overrides else profile
+    agent_keys.refuse_ignored(nodes[-1], profile, as_written)
+    for line in agent_keys.task_change_notice(as_written, profile, given) if "env.id" in given else ():
+        tell(line)
     return profile
 
 

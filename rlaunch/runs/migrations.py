@@ -98,7 +98,7 @@ def profile(stored: Stored) -> Stored:
     """A resolved profile from a run, a checkpoint or a sweep. It goes on under the rules that it had."""
     if stored.get("version", 1) != 1:
         return stored
-    stored = _patient(stored) | {"version": 2}
+    stored = _agent_of_0_1(_patient(stored)) | {"version": 2}
     if isinstance(stored.get("env"), dict):
         stored["env"] = _env_as_trained(stored["env"])
     return stored

@@ -124,8 +124,6 @@ class RunDir:
         """Changes whenever this synchronous worker needs its group formed anew."""
         return Record(self._private("launch") / f"membership-{rank}.json", str)
 
-    seat = membership
-
     def keyboard(self, name: str) -> Path:
         """A named pipe to the program's standard input."""
         return self._private("launch") / f"{name}.input"
