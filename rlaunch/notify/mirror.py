@@ -9,11 +9,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from rlaunch.config.stored import stored_profile
+from rlaunch.curves.reading import Curves
 from rlaunch.launch.notifier import WatchDir
 from rlaunch.notify.hook import say
 from rlaunch.notify.redaction import shareable_settings
 from rlaunch.notify.trackers import TRACKERS, Description, Tracker
-from rlaunch.results.curves import Curves
+from rlaunch.results.reading import means
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.rundir import RunDir
 
@@ -65,10 +66,10 @@ class Mirror:
 
     def send(self) -> Tracker:
         self._tracker = self._tracker or self._connect()
-        curves, sent, reached = Curves(self._run, self._profile), self._position.steps, dict[str, int]()
+        curves, sent, reached = Curves(self._run), self._position.steps, dict[str, int]()
         rows: dict[int, dict[str, float]] = defaultdict(dict)
         for name in curves.names():
-            curve = curves.means(name)
+            curve = means(curves, name)
             if len(fresh := curve.select(curve.steps > sent.get(name, -1))):
                 fresh, reached[name] = fresh.thinned(MAX_POINTS), int(fresh.steps[-1])
                 for step, value in zip(fresh.steps.tolist(), fresh.values.tolist(), strict=True):

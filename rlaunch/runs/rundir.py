@@ -49,7 +49,6 @@ class RunDir:
         self.code = path / "code"
         self.batch_script = path / "job.sh"
         self.metrics = path / "metrics.jsonl"
-        self.event_offsets = Record(path / "event-offsets.json", dict[str, int])
         self.scalars = path / "scalars"
         self.checkpoints = path / "checkpoints"
         self.best_checkpoint = self.checkpoints / "best.pt"
