@@ -151,8 +151,9 @@ def test_any_slip_of_the_hand_gives_a_profile_or_a_clear_refusal(tmp_path_factor
 
 
 def test_set_overrides_by_dotted_key(read):
-    profile = read(CLEAN, "optimizer.learning_rate=3e-4", "env.size=[84, 84]", "steps=null", "env.options.g=1e-2")
-    assert (profile.optimizer.learning_rate, profile.env.size, profile.steps) == (3e-4, (84, 84), None)
+    profile = read(CLEAN, "optimizer.learning_rate=3e-4", "steps=null", "env.options.g=1e-2")
+    assert (profile.optimizer.learning_rate, profile.steps) == (3e-4, None)
+    assert read(CLEAN, "env.id=rlaunch/SparseMaze-v0", "env.size=[84, 84]").env.size == (84, 84)
     assert profile.env.options == {"g": 0.01} and profile.env.id == "CartPole-v1"
     with pytest.raises(UserError, match=r"--set: agent.gama: .* 'gamma'\?"):
         read(CLEAN, "agent.gama=1")
