@@ -1,7 +1,9 @@
 """Many runs' statuses: choosing among them, where a damaged run must not hide the others."""
 
+import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -10,11 +12,13 @@ import typer
 
 from rlaunch.cli import subject
 from rlaunch.common.errors import UserError, suggest
+from rlaunch.queue.sweep import varying_settings
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, read_status
 
 DAMAGED = "damaged"
+SEARCH_SECONDS = 60  # a run may also appear without a new name, as when a link to it is mended
 LIVE_STATES = ("queued", "starting", "running", "stalled", "elsewhere")
 STATES = (*LIVE_STATES, "finished", "stopped", "failed", "unreachable", DAMAGED)
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -101,3 +105,46 @@ def pick(names: Sequence[str] | None, filters: Filters) -> list[Listed]:
     runs = [run for name in names for run in subject.find(name).runs()] if names else home.all_runs()
     listed = (Listed(run, status_or_damaged(run)) for run in {run.path: run for run in runs}.values())
     return [it for it in listed if passes(it.status)]
+
+
+def settings_of(runs: Sequence[RunDir]) -> dict[str, str]:
+    """By run, what sets it apart in its sweep, such as `lr=0.01 seed=2`. Keys are as short as they can be."""
+    texts = {}
+    for name, settings in varying_settings(runs).items():
+        endings = Counter(key.rpartition(".")[2] for key in settings)
+        texts[name] = " ".join(
+            f"{key if endings[ending := key.rpartition('.')[2]] > 1 else ending}={settings[key]}"
+            for key in sorted(settings, key=lambda key: key == "seed")
+        )
+    return texts
+
+
+class RunList:
+    """Runs for a view that asks again and again, live ones first. One that has ended is read only when it changes."""
+
+    def __init__(self, runs: Callable[[], list[RunDir]] | None) -> None:
+        self._find = runs or home.all_runs
+        self._names: list[str] | None = None
+        self._runs: list[RunDir] = []
+        self._next_search = 0.0
+        self._known: dict[RunDir, tuple[int, Listed]] = {}
+        self.settings: dict[str, str] = {}
+
+    def _read(self, run: RunDir) -> tuple[int, Listed]:
+        try:
+            changed = os.stat(run.path).st_mtime_ns  # records are written by renaming, which changes their folder
+        except OSError:
+            changed = 0
+        known = self._known.get(run)
+        is_current = known and known[0] == changed and known[1].status.has_ended
+        return known if known and is_current else (changed, Listed(run, status_or_damaged(run)))
+
+    def read(self) -> list[Listed]:
+        if (names := home.names()) != self._names or time.monotonic() > self._next_search:
+            same = {run.path: run for run in self._runs}
+            self._runs = [same.get(run.path, run) for run in self._find()]
+            self._names, self._next_search = names, time.monotonic() + SEARCH_SECONDS
+            self.settings = settings_of(self._runs)
+        self._known = {run: self._read(run) for run in self._runs}
+        listed = (it for _, it in self._known.values())
+        return sorted(listed, key=lambda it: (it.status.state not in LIVE_STATES, -it.status.started))

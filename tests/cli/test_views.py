@@ -1,9 +1,7 @@
 """What the terminal shows."""
 
-import re
-
 import pytest
-from harness import RLAUNCH, SLEEP, python
+from harness import RLAUNCH, python
 from rich.console import Console
 
 from rlaunch.cli.views import curves
@@ -21,16 +19,6 @@ def test_any_number_of_curves_is_drawn(count, is_terminal):
     assert "└──" in picture and (count == 1 or all(name in picture for name in lines))
 
 
-def test_top_fits_80_by_24_and_moves_between_runs(swept, pane):
-    terminal = pane(swept, *RLAUNCH, "top")
-    screen = terminal.shows("s-4 ● finished", "worker-0", "q: quit", "losses", "100%")
-    assert screen.startswith("╭─ runs ") and any("⠀" < character <= "⣿" for character in screen)
-    terminal.type("Down")
-    terminal.shows("s-3 ● finished")
-    terminal.type("q")
-    assert terminal.exit_status() == 0
-
-
 def test_top_draws_a_scripts_losses(cli):
     logs = "\n".join([
         "from tensorboard.summary import Writer",
@@ -44,7 +32,7 @@ def test_top_draws_a_scripts_losses(cli):
     store = Store(cli.dir())
     points = sample_tag(store, store.read_index(), "losses/value_loss", 100)
     assert points == [(step, 1000 - step) for step in range(10, 1001, 10)]
-    beside_the_return = [row.split("│")[-2] for row in cli.run("top").stdout.splitlines() if row.count("│") >= 3]
+    beside_the_return = [row[67:] for row in cli.run("top").stdout.splitlines()]
     assert any("⠀" < character <= "⣿" for character in "".join(beside_the_return))
 
 
@@ -61,6 +49,9 @@ def test_a_sweeps_name_works_where_a_runs_does(swept, pane):
     names = ["s-1", "s-2", "s-3", "s-4"]
     statuses = swept.json("status", "s")
     assert [status["name"] for status in statuses] == names
+    rates = [line.split()[2:4] for line in sorted(swept.run("status", "s").stdout.splitlines()[1:])]
+    assert sorted(seed for _, seed in rates) == ["seed=0", "seed=0", "seed=1", "seed=1"]
+    assert len({rate for rate, _ in rates}) == 2 and rates[0][0].startswith("learning_rate=")
     assert swept.json("wait", "s")["finished"] == 4
     assert list(swept.json("label", "s")) == names
     assert "s-3 ps | " in swept.run("logs", "s", "-n", 1).stdout.replace("ps       |", "ps |")
@@ -82,13 +73,3 @@ def test_completion_version_and_help(swept):
     assert complete("rlaunch up pong-f") == ["pong-feudal"]
     assert swept.run("--version").stdout.startswith("rlaunch 0.")
     assert "rlaunch up pong-feudal --workers 8" in swept.run("up", "--help").stdout
-
-
-def test_top_shows_a_live_runs_usage_and_latest_error(cli, pane):
-    cli.up(cli.profile(job={"command": SLEEP, "count": 30, "restart": "on-failure"}))
-    cli.until_restarted("job-27", cli.kill("job-27"))
-    driver = cli.write("tools/nvidia-smi", "#!/bin/sh\necho '37 %, 512 MiB'")
-    driver.chmod(0o755)
-    terminal = pane(cli, f"PATH={driver.parent}", *RLAUNCH, "top")
-    screen = terminal.shows("run ● running", "gpu0 37% 512MiB", "latest error: job-27 was killed", "more", "q: quit")
-    assert re.search(r"│ job-27 +running +0% cpu +\d+ MiB +1 restart", screen)

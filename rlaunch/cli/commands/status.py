@@ -26,18 +26,20 @@ def status(filters: listing.Filters, run: options.Run = None, as_json: options.J
     """
     passes = filters.predicate()
     found = None if run is None else subject.find(run)
+    runs = found.runs() if found else home.all_runs()
     if found and not found.sweep:
         if filters:
             raise UserError(f"'{run}' is one run, and filters choose among several. Leave out one or the other.")
-        one = read_status(found.runs()[0])
-        return output.print_json(one) if as_json else output.console().print(status_view.run_view(one))
-    every = [listing.status_or_damaged(each) for each in (found.runs() if found else home.all_runs())]
-    every = hosts.with_remote(every, found.sweep if found else None)
+        one = read_status(runs[0])
+        if as_json:
+            return output.print_json(one)
+        return output.console().print(status_view.run_view(one, listing.settings_of(runs).get(one.name, "")))
+    every = hosts.with_remote(list(map(listing.status_or_damaged, runs)), found.sweep if found else None)
     statuses = list(filter(passes, every))
     if as_json:
         _print_as_json(statuses, filters)
     elif statuses:
-        status_view.print_runs(listing.newest_first(statuses), {})
+        status_view.print_runs(listing.newest_first(statuses), listing.settings_of(runs))
     elif every:
         print(f"None of the {len(every)} run(s) fits these filters.")
     else:

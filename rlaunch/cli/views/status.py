@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from rlaunch.cli.output import STATE_STYLES, console, duration, fitted, number, table
-from rlaunch.runs.status import RunStatus
+from rlaunch.runs.status import ProcessStatus, RunStatus
 
 NO_RUNS = "There are no runs yet. Start one with `rlaunch run -- COMMAND` or `rlaunch up PROFILE`."
 _NUMERIC = ("step", "steps/s", "return", "left", "restarts")
@@ -32,11 +32,6 @@ def start_time(status: RunStatus) -> str:
     started = time.localtime(status.started)
     form = "%b %d %H:%M" if started.tm_year == time.localtime().tm_year else "%Y-%m-%d"
     return time.strftime(form, started) if status.started else ""
-
-
-def description(status: RunStatus) -> list[str]:
-    """What tells the run from others."""
-    return [status.task or status.profile, *status.labels]
 
 
 def cause(status: RunStatus) -> str | None:
@@ -79,11 +74,19 @@ def latest_trouble(status: RunStatus) -> str | None:
     return f"{process.name} {process.cause}{last_line}"
 
 
+def waits_for(process: ProcessStatus) -> str:
+    return process.activity or "waits for a restart" * process.held
+
+
 def advice(status: RunStatus) -> list[str]:
     name, lines = shlex.quote(status.name), []
     for process in status.processes:
         if process.state == "debugging":
             lines.append(f"{process.name} waits in the debugger: rlaunch attach {name} {process.name}")
+        elif process.held and not status.has_ended:
+            lines.append(f"{process.name} waits to be started again: rlaunch restart {name} {process.name}")
+        elif process.activity:
+            lines.append(f"{process.name}: {process.activity}")
     if status.has_ended and any(process.pid for process in status.processes):
         lines.append(f"Some processes are left: rlaunch down {name}")
     if status.state in ("failed", "stopped"):

@@ -1,9 +1,12 @@
-"""The dashboard's small pictures: bars, sparklines, and a curve that fills exactly the cells it is given."""
+"""The dashboard's small pictures: bars, sparklines, and curves that fill exactly the cells they are given."""
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -11,6 +14,19 @@ Points = Sequence[tuple[float, float]]
 _BLOCKS = "▁▂▃▄▅▆"  # taller ones would touch the line above
 _BRAILLE = 0x2800
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # a cell's two columns, from the top
+
+
+class Curve(NamedTuple):
+    points: Points
+    style: str
+    thickness: int = 1
+
+
+class _Box(NamedTuple):
+    left: float
+    right: float
+    low: float
+    high: float
 
 
 def short(value: float) -> str:
@@ -41,7 +57,7 @@ def _resampled(points: Points, count: int) -> list[float]:
     for middle in (steps[0] + span * index for index in range(count)):
         start, end = bisect_left(steps, middle - span / 2), bisect_right(steps, middle + span / 2)
         if start < end:
-            values.append(fmean(y / 1e6 for _, y in points[start:end]) * 1e6)  # a diverged loss must not overflow
+            values.append(sum(y / (end - start) for _, y in points[start:end]))  # a diverged loss must not overflow
         else:
             (x0, y0), (x1, y1) = points[start - 1], points[start]
             values.append(y0 * (x1 - middle) / (x1 - x0) + y1 * (middle - x0) / (x1 - x0))
@@ -61,22 +77,36 @@ def sparkline(points: Points, width: int) -> str:
     return "".join(_BLOCKS[level] for level in _levels(values, min(values), max(values), len(_BLOCKS)))
 
 
-def _braille(levels: list[int], height: int, thickness: int) -> list[str]:
-    cells = [[0] * (len(levels) // 2) for _ in range(height)]
-    for x, level in enumerate(levels):
-        before = levels[max(x - 1, 0)]
+def _dots(levels: list[int], first_column: int, height: int, thickness: int) -> dict[tuple[int, int], int]:
+    """The braille dots of a line, by row and column. A cell is two dots wide and four high."""
+    cells: dict[tuple[int, int], int] = defaultdict(int)
+    for x, (level, before) in enumerate(zip(levels, [levels[0], *levels], strict=False), first_column):
         lowest, highest = min(level, before + 1), max(level, before - 1)
         for y in range(max(lowest - thickness + 1, 0), highest + 1):
-            cells[height - 1 - y // 4][x // 2] |= _DOTS[x % 2][3 - y % 4]
-    return ["".join(chr(_BRAILLE + dots) if dots else " " for dots in row) for row in cells]
+            cells[height - 1 - y // 4, x // 2] |= _DOTS[x % 2][3 - y % 4]
+    return cells
 
 
-def line(points: Points, width: int, height: int) -> list[str]:
+def _plot(curves: Sequence[Curve], box: _Box, width: int, height: int) -> list[Text]:
+    """Where curves share a cell, the later one has it."""
+    cells: dict[tuple[int, int], tuple[str, str]] = {}
+    for points, style, thickness in curves:
+        first, last = _levels([points[0][0], points[-1][0]], box.left, box.right, 2 * width)
+        levels = _levels(_resampled(points, last - first + 1), box.low, box.high, 4 * height)
+        cells |= {at: (chr(_BRAILLE + dots), style) for at, dots in _dots(levels, first, height, thickness).items()}
+    rows = ([cells.get((row, column), (" ", "")) for column in range(width)] for row in range(height))
+    return [
+        Text.assemble(*(("".join(cell for cell, _ in run), style) for style, run in groupby(row, itemgetter(1))))
+        for row in rows
+    ]
+
+
+def line(points: Points, width: int, height: int, style: str) -> list[Text]:
     """A curve with no axes."""
     if len(points := finite(points)) < 2 or width < 1:
-        return [""] * height
+        return [Text()] * height
     values = _resampled(points, 2 * width)
-    return _braille(_levels(values, min(values), max(values), 4 * height), height, 1)
+    return _plot([Curve(points, style)], _Box(points[0][0], points[-1][0], min(values), max(values)), width, height)
 
 
 def _ticks(low: float, high: float, most: int) -> dict[float, str]:
@@ -100,18 +130,17 @@ def _step_labels(first: float, last: float, width: int) -> str:
     return text
 
 
-def curve(points: Points, width: int, height: int, style: str) -> list[Text]:
-    """With values on the left and steps beneath. `points` must hold a finite one."""
-    points, rows = finite(points), max(height - 1, 1)
-    low, high = min(y for _, y in points), max(y for _, y in points)
-    ticks = _ticks(low, high, max(rows // 3, min(rows - 2, 5)))
-    levels = _levels(list(ticks), low, high, 4 * rows)
+def chart(curves: Sequence[Curve], width: int, height: int) -> list[Text]:
+    """With values on the left and steps beneath. Each curve must be `finite`, and not empty."""
+    steps, values = zip(*(point for curve in curves for point in curve.points), strict=True)
+    box, rows = _Box(min(steps), max(steps), min(values), max(values)), max(height - 1, 1)
+    ticks = _ticks(box.low, box.high, max(rows // 3, min(rows - 2, 5)))
+    levels = _levels(list(ticks), box.low, box.high, 4 * rows)
     labels = {rows - 1 - level // 4: label for level, label in zip(levels, ticks.values(), strict=True)}
     margin = max(map(len, labels.values()))
     columns = max(width - margin - 2, 1)
-    picture = _braille(_levels(_resampled(points, 2 * columns), low, high, 4 * rows), rows, 2)
     lines = [
-        Text.assemble((f"{labels.get(index, ''):>{margin}} {'┤' if index in labels else '│'}", "dim"), (row, style))
-        for index, row in enumerate(picture)
+        Text.assemble((f"{labels.get(index, ''):>{margin}} {'┤' if index in labels else '│'}", "dim"), row)
+        for index, row in enumerate(_plot(curves, box, columns, rows))
     ]
-    return [*lines, Text(" " * (margin + 2) + _step_labels(points[0][0], points[-1][0], columns), "dim")]
+    return [*lines, Text(" " * (margin + 2) + _step_labels(box.left, box.right, columns), "dim")]

@@ -1,0 +1,1 @@
+"""The dashboard of `top` and `attach`."""
