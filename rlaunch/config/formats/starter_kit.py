@@ -13,7 +13,7 @@ from rlaunch.common.fields import Fraction, Positive, Section, Size, Weight
 from rlaunch.config import document
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.schema import Count, Profile
-from rlaunch.envs.families import PROCGEN_SCORES
+from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import ProcgenSettings
 
 _AGENTS = {"ppo": "ppo", "randompolicy": "random", "custom/customrandomagent": "random"}
