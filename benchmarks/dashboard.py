@@ -16,6 +16,7 @@ import psutil
 from common import cpu_seconds, private_home, rlaunch
 from msgspec.structs import replace
 
+from rlaunch.cli.dashboard.app import RUNS_AT_ONCE
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 
@@ -57,6 +58,9 @@ def measure(count: int, seconds: float) -> float:
                 sys.exit("The dashboard never listed the newest run.")
             opened, process = time.monotonic() - began, psutil.Process(top.pid)
             opening = cpu_seconds([process])
+            if count > RUNS_AT_ONCE:
+                read_for(terminal, 60, until=f"m {count:,} runs".encode())
+            whole = time.monotonic() - began
             read_for(terminal, 2)
             before = cpu_seconds([process])
             read_for(terminal, seconds)
@@ -66,7 +70,7 @@ def measure(count: int, seconds: float) -> float:
             top.wait()
     print(
         f"{count:>6,} runs: open in {opened:.2f} s ({opening:.2f} CPU-seconds), "
-        f"then {idle:.2%} of a core and {megabytes:.0f} MiB."
+        f"all read after {whole:.2f} s, then {idle:.2%} of a core and {megabytes:.0f} MiB."
     )
     return opened
 

@@ -119,8 +119,16 @@ def settings_of(runs: Sequence[RunDir]) -> dict[str, str]:
     return texts
 
 
+def _changed_at(run: RunDir) -> int:
+    """Records are written by renaming, which changes their folder."""
+    try:
+        return os.stat(run.path).st_mtime_ns
+    except OSError:
+        return 0
+
+
 class RunList:
-    """Runs for a view that asks again and again, live ones first. One that has ended is read only when it changes."""
+    """Runs for a view that asks again and again. One that has ended is read only when it changes."""
 
     def __init__(self, runs: Callable[[], list[RunDir]] | None) -> None:
         self._find = runs or home.all_runs
@@ -130,21 +138,21 @@ class RunList:
         self._known: dict[RunDir, tuple[int, Listed]] = {}
         self.settings: dict[str, str] = {}
 
-    def _read(self, run: RunDir) -> tuple[int, Listed]:
-        try:
-            changed = os.stat(run.path).st_mtime_ns  # records are written by renaming, which changes their folder
-        except OSError:
-            changed = 0
-        known = self._known.get(run)
-        is_current = known and known[0] == changed and known[1].status.has_ended
-        return known if known and is_current else (changed, Listed(run, status_or_damaged(run)))
+    @property
+    def unread(self) -> int:
+        return len(self._runs) - len(self._known)
 
-    def read(self) -> list[Listed]:
+    def read(self, most_new: int | None = None) -> list[Listed]:
+        """Live ones first, then the newest. Past `most_new`, those that changed longest ago wait for a later call."""
         if (names := home.names()) != self._names or time.monotonic() > self._next_search:
             same = {run.path: run for run in self._runs}
             self._runs = [same.get(run.path, run) for run in self._find()]
             self._names, self._next_search = names, time.monotonic() + SEARCH_SECONDS
-            self.settings = settings_of(self._runs)
-        self._known = {run: self._read(run) for run in self._runs}
+        changed = {run: _changed_at(run) for run in self._runs}
+        new = sorted(changed.keys() - self._known.keys(), key=changed.__getitem__, reverse=True)[:most_new]
+        known = {run: it for run, it in self._known.items() if run in changed}
+        stale = [run for run, (then, it) in known.items() if then != changed[run] or not it.status.has_ended]
+        self._known = known | {run: (changed[run], Listed(run, status_or_damaged(run))) for run in new + stale}
+        self.settings = self.settings | settings_of(new + stale)
         listed = (it for _, it in self._known.values())
-        return sorted(listed, key=lambda it: (it.status.state not in LIVE_STATES, -it.status.started))
+        return sorted(listed, key=lambda it: (it.status.state not in LIVE_STATES, -it.status.started, it.run.name))

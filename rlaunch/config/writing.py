@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from rlaunch.config import agent_keys
 from rlaunch.config.schema import BUILT_IN_KEYS, SCRIPT_KEYS, Profile
 
 
@@ -18,4 +19,4 @@ def editable_yaml(profile: Profile) -> str:
     settings = json.loads(msgspec.json.encode(profile))
     for key in ("extend", *((*SCRIPT_KEYS, "processes") if profile.built_in else BUILT_IN_KEYS)):
         del settings[key]
-    return to_yaml(settings)
+    return to_yaml(agent_keys.without_ignored(settings, profile))

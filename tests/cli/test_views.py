@@ -5,8 +5,7 @@ from harness import RLAUNCH, python
 from rich.console import Console
 
 from rlaunch.cli.views import curves
-from rlaunch.curves.sampling import sample_tag
-from rlaunch.curves.store import Store
+from rlaunch.curves.reading import Curves
 
 pytestmark = pytest.mark.xdist_group("judging")
 
@@ -29,9 +28,8 @@ def test_top_draws_a_scripts_losses(cli):
         "writer.close()",
     ])  # fmt: skip
     cli.run("run", "--name", "run", "-m", "child", "--", *python(logs))
-    store = Store(cli.dir())
-    points = sample_tag(store, store.read_index(), "losses/value_loss", 100)
-    assert points == [(step, 1000 - step) for step in range(10, 1001, 10)]
+    points = Curves(cli.dir()).sample("losses/value_loss", 100)
+    assert points == [(step, 1000 - (max(step - 19, 1) + step) / 2) for step in range(10, 1001, 10)]  # means of 20
     beside_the_return = [row[67:] for row in cli.run("top").stdout.splitlines()]
     assert any("⠀" < character <= "⣿" for character in "".join(beside_the_return))
 

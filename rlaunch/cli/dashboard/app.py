@@ -42,6 +42,7 @@ from rlaunch.runs.transcript import Transcript
 REFRESH_SECONDS = 1.0
 MAX_BUSY_SHARE = 0.015  # of a core. What is costly to read is read less often
 MAX_PAUSE_SECONDS = 15.0
+RUNS_AT_ONCE = 150  # so that a long list shows its latest runs before the rest are read
 MAX_OVERLAID = 64
 MIN_SPLIT_COLUMNS = 64  # a narrower screen has no room for the panels on the right
 COLOURS = ("green", "magenta", "cyan", "yellow", "blue", "red", "dark_orange", "purple", "pink1", "grey62")
@@ -149,9 +150,12 @@ class RunsPage(Page):
         return self._shown[first : first + MAX_OVERLAID] if self._overlays else [it for it in [self.chosen] if it]
 
     async def update(self) -> None:
-        if (listed := await in_thread(self._runs.read)) != self._all:
-            self._all = listed
+        was_whole = not self._runs.unread
+        if (listed := await in_thread(partial(self._runs.read, RUNS_AT_ONCE))) != self._all:
+            self._all, self._shown = listed, self._shown if was_whole or self._choice.index else []
             self._show_list()
+        if self._runs.unread:
+            self.update_soon()
         if stale := [it for it in self._drawn_runs() if self._curves.get(it.run.path, [None])[0] != it]:
             fresh = await in_thread(lambda: {it.run.path: (it, panels.read_returns(it.run)) for it in stale})
             self._curves = dict(list(self._curves.items())[-2 * MAX_OVERLAID :]) | fresh
@@ -189,8 +193,9 @@ class RunsPage(Page):
         # The choice follows its run as the list changes.
         self._choice.choose(next((i for i, it in enumerate(shown) if before and it.run.path == before.run.path), 0))
         heading = self.query_one("#heading", Panel)
-        count = f"{len(shown)} of {len(every)}" if words else str(len(every))
-        set_title(heading, f"sweep {self._sweep}: {count} runs" if self._sweep else f"{count} runs")
+        total = len(every) + self._runs.unread
+        count = f"{len(shown):,} of {total:,} runs" if len(shown) < total else f"{total:,} run{'s' * (total != 1)}"
+        set_title(heading, f"sweep {self._sweep}: {count}" if self._sweep else count)
         empty = Text("No run fits the filter. Esc clears it." if every else status_view.NO_RUNS)
         heading.show(lambda width, height: [Text(margin) + table.heading() if shown else empty])
         self._show_chosen()
@@ -294,10 +299,11 @@ class RunPage(Page):
 
     async def update(self) -> None:
         process = self._process
-        details = await in_thread(partial(panels.read_details, self._run, process))
-        if details != self._details and process == self._process:
-            self._details = details
-            self.show()
+        details = await in_thread(partial(panels.read_details, self._run, process, self._details))
+        if process == self._process:
+            before, self._details = self._details, details
+            if details != before:
+                self.show()
 
     def show(self) -> None:
         if not (details := self._details):

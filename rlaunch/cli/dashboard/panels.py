@@ -16,15 +16,14 @@ from rlaunch.cli import listing
 from rlaunch.cli.dashboard import charts
 from rlaunch.cli.output import STATE_STYLES, duration, fitted, number
 from rlaunch.cli.views import status as status_view
-from rlaunch.curves.sampling import sample_tag
-from rlaunch.curves.store import Store
+from rlaunch.curves.reading import Curves
 from rlaunch.machine.gpus import gpu_usage
-from rlaunch.runs import logs, metrics
-from rlaunch.runs.records import Progress
+from rlaunch.runs import logs
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import ProcessStatus, RunStatus
 
-MAX_SCALARS, SCALAR_POINTS = 24, 120
+MAX_SCALARS, SCALAR_POINTS = 12, 80
+CURVES_SHARE = 0.01  # of a core
 _FIRST_SCALARS = [re.compile(words, re.IGNORECASE) for words in ("loss", "entropy", "kl|norm|variance")]
 _NOT_LISTED = re.compile(r"max_entropy|first_return.*")  # constants that `doctor` compares with
 _ASCII = str.maketrans(
@@ -52,6 +51,7 @@ class Details:
     gpus: list[str] = field(default_factory=list)
     output: list[str] = field(default_factory=list)
     output_of: str | None = None
+    curves_due: float = field(default=0, compare=False)
 
 
 def _usage(pids: list[int]) -> dict[int, Usage]:
@@ -73,22 +73,17 @@ def _usage(pids: list[int]) -> dict[int, Usage]:
     return usage
 
 
-def _scalars(run: RunDir) -> dict[str, Scalar]:
+def _scalars(curves: Curves) -> dict[str, Scalar]:
     """Losses first. Shares of dropped gradients and their like are left out while they are 0."""
-    latest = (run.progress.read() or Progress()).scalars
-    names = [
-        name for name, value in latest.items() if not _NOT_LISTED.fullmatch(name) and (value or "share" not in name)
-    ]
+    latest = {name: value for name, value in curves.latest().items() if value or "share" not in name}
+    names = [name for name in latest if name != curves.index.return_tag and not _NOT_LISTED.fullmatch(name)]
     names.sort(key=lambda name: [not pattern.search(name.rpartition("/")[2]) for pattern in _FIRST_SCALARS])
-    if index := (store := Store(run)).read_index():
-        return {n: Scalar(latest[n], sample_tag(store, index, n, SCALAR_POINTS)) for n in names[:MAX_SCALARS]}
-    rows = metrics.read_sample(run, SCALAR_POINTS)
-    return {n: Scalar(latest[n], [(r.step, r.scalars[n]) for r in rows if n in r.scalars]) for n in names[:MAX_SCALARS]}
+    return {name: Scalar(latest[name], curves.sample(name, SCALAR_POINTS)) for name in names[:MAX_SCALARS]}
 
 
 def read_returns(run: RunDir) -> charts.Points:
     try:
-        return charts.finite(metrics.return_curve(run))
+        return charts.finite(Curves(run).sample())
     except Exception:  # a damaged run has no curve, and must not hide the others
         return ()
 
@@ -98,14 +93,20 @@ def first_process(status: RunStatus) -> str | None:
     return next((p.name for p in sorted(status.processes, key=lambda p: (p.optional, not p.cause))), None)
 
 
-def read_details(run: RunDir, process: str | None) -> Details:
+def read_details(run: RunDir, process: str | None = None, before: Details | None = None) -> Details:
+    """The curves cost most, so those of `before` serve for a while."""
     status = listing.status_or_damaged(run)
     details = Details(status, shares=dict(status.time_split or {}), output_of=process or first_process(status))
     try:
-        details.returns, details.scalars = read_returns(run), _scalars(run)
         details.output = logs.tail(run.log(details.output_of)) if details.output_of else []
+        if before and before.status.state == status.state and time.monotonic() < before.curves_due:
+            details.returns, details.scalars, details.curves_due = before.returns, before.scalars, before.curves_due
+        else:
+            began, curves = time.thread_time(), Curves(run)
+            details.returns, details.scalars = charts.finite(curves.sample()), _scalars(curves)
+            details.curves_due = time.monotonic() + (time.thread_time() - began) / CURVES_SHARE
     except Exception as error:  # a file can be wrong in more ways than could be listed
-        details.output = [f"Its files cannot be read: {error!r}"]
+        details.output = [*details.output, f"Its files cannot be read: {error!r}"]
     if pids := [p.pid for p in status.processes if p.pid and not p.node and status.state != "elsewhere"]:
         details.usage, details.gpus = _usage(pids), gpu_usage()
         details.shares["machine cpu"] = psutil.cpu_percent() / 100
@@ -227,9 +228,9 @@ def picture(runs: listing.RunList, width: int, ascii_only: bool) -> Text:
     if len(listed) > 1:
         table = status_view.RunTable([it.status for it in listed], runs.settings, width)
         lines = [table.heading(), *map(table.line, range(len(listed))), Text()]
-    if (details := read_details(listed[0].run, None)).usage:
+    if (details := read_details(listed[0].run)).usage:
         time.sleep(0.3)  # CPU use is measured between two readings
-        details = read_details(listed[0].run, None)
+        details = read_details(listed[0].run)
     right = width // 3
     left = width - right - 2
     lines += summary(details.status, runs.settings.get(details.status.name, ""), width)

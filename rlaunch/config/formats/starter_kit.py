@@ -208,7 +208,7 @@ def translate(
     for notice in (*_training_notices(config), *_batch_notices(config, batch)) if agent == "ppo" else ():
         tell(notice)
     options = msgspec.structs.asdict(config.env_config)
-    ppo = {"epochs": config.num_sgd_iter, "minibatches": batch.minibatches, "scale_rewards": False}
+    ppo = {"epochs": config.num_sgd_iter, "minibatches": batch.minibatches}
     return {
         "description": f"The starter-kit experiment {root.value[0][0].value}",
         "workers": batch.workers,
@@ -235,6 +235,7 @@ def translate(
             "value_weight": config.vf_loss_coeff,
             "entropy_weight": config.entropy_coeff,
             "clip_rewards": config.clip_rewards,
+            "normalise_rewards": False,
             "normalise_advantages": True,
             "ppo": ppo | {"clip": config.clip_param, "value_clip": config.vf_clip_param},
         },

@@ -55,7 +55,7 @@ def test_the_preprocessing_is_kept(tmp_path, name, normalise):
     text = f"mine: {{run: PPO, env: stacked_procgen_env, config: {{observation_filter: {name}}}}}"
     profile, notices = translated(tmp_path, text)
     assert (profile.agent.normalise, profile.env.frames, profile.agent.clip_rewards) == (normalise, 4, False)
-    assert not profile.agent.ppo.scale_rewards and ("measured once" in notices) == normalise
+    assert not profile.agent.normalises_rewards and ("measured once" in notices) == normalise
 
 
 def test_what_is_replaced_is_named(tmp_path):
