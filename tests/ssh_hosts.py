@@ -15,6 +15,7 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 from harness import RLAUNCH, Cli, eventually
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -213,3 +214,11 @@ def lab_of(cli, *names):
         left = [command for host in lab.hosts.values() for command in host.close()]
         shutil.rmtree(lab.folder)
     assert left == []
+
+
+@pytest.fixture
+def lab(cli):
+    if reason := why_no_sshd():
+        pytest.skip(reason)
+    with lab_of(cli, "lab1", "lab2") as lab:
+        yield lab
