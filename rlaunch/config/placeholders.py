@@ -50,8 +50,9 @@ def used_by(profile: Profile, process: ProcessSettings) -> Iterator[str]:
         texts += value if isinstance(value, tuple) else [value]
     if process.ready:
         texts += [process.ready.file, process.ready.output]
-    for check in filter(None, (process.ready, process.health)):
-        texts += [check.http, *split_command(check.command or ())]
+        texts += [process.ready.http, *split_command(process.ready.command or ())]
+    if process.health:
+        texts += [process.health.http, *split_command(process.health.command or ())]
     replicas = range(max(1, process.instances(profile.workers or 1)))
     for name in (name for text in texts for name in _PLACEHOLDER.findall(text or "") if name != _BRACE):
         yield from dict.fromkeys(name.replace("{index}", str(index)) for index in replicas)

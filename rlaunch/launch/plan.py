@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -16,16 +16,18 @@ from msgspec.structs import replace
 from rlaunch.common.errors import UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.config import placeholders
-from rlaunch.config.schema import Profile
-from rlaunch.curves.claims import CLAIMS_VARIABLE, with_hook
+from rlaunch.config.agent_keys import with_task_defaults
+from rlaunch.config.schema import ProcessSettings, Profile
+from rlaunch.curves.discovery import with_hook, without_hook
 from rlaunch.launch.agent_programs import AgentPrograms
 from rlaunch.launch.executors import executor_for
-from rlaunch.launch.programs import Program, ScriptPrograms, Site, Workload, folder_of
-from rlaunch.launch.snapshot.frozen import frozen_environ
+from rlaunch.launch.programs import Program, ScriptPrograms, Site, Workload, folder_of, own_python
+from rlaunch.launch.snapshot import record
+from rlaunch.launch.snapshot.listing import folder_with
 from rlaunch.machine import gpus
 from rlaunch.machine.conda import with_conda
 from rlaunch.machine.cores import parse_cores, usable_core_count
-from rlaunch.machine.python import POST_MORTEM, activated, choose_python
+from rlaunch.machine.python import POST_MORTEM, activated, choose_python, describe
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Manifest, Process, Readiness
 from rlaunch.runs.rundir import RunDir
@@ -34,7 +36,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
 def caller_environ() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if k not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK, CLAIMS_VARIABLE)}
+    return {k: v for k, v in without_hook(os.environ).items() if k not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK)}
 
 
 def workload_of(profile: Profile) -> Workload:
@@ -45,11 +47,46 @@ def resolve(profile: Profile, environ: Mapping[str, str], cwd: str = "") -> Prof
     """Settle what the profile leaves to the machine or to chance, so that a resume repeats it."""
     cores = usable_core_count(parse_cores(profile.cpus))
     return replace(
-        profile,
+        with_task_defaults(profile),
         workers=profile.workers or workload_of(profile).default_workers(cores),
         seed=int.from_bytes(os.urandom(3)) if profile.seed is None else profile.seed,
         python=choose_python(profile.python, environ, cwd),
     )
+
+
+def _source_folders(python: str, command: record.Command, environ: Mapping[str, str]) -> list[str]:
+    """Where the interpreters that a command may start would import from."""
+    pythons, folders = [python], []
+    is_wrapped = command.words[0] not in ("python", "python3", "{python}", python)
+    if is_wrapped and (project := folder_with(["pyproject.toml"], os.path.realpath(command.folder))):
+        # A wrapper such as `uv run` uses the project's own environment, and may have yet to install the project there.
+        own = os.path.join(project, environ.get("UV_PROJECT_ENVIRONMENT", ".venv"), "bin", "python")
+        pythons += [own] * os.path.exists(own)
+        if "uv" in " ".join(command.words).split():
+            folders = [os.path.join(project, "src") if os.path.isdir(os.path.join(project, "src")) else project]
+    return [*(f for one in pythons for f in describe(one, environ, command.folder).source_folders()), *folders]
+
+
+def snapshot_of(profiles: Sequence[Profile], cwd: str, environ: Mapping[str, str]) -> record.Snapshot | None:
+    """Today's code of these runs. None where they run none of the user's, as a built-in agent on a known task does."""
+    commands, importable = list[record.Command](), dict[tuple[str, ...], list[str]]()
+    for profile in profiles:
+        values = {"index": "0", "seed": str(profile.seed)} | {f"vars.{k}": v for k, v in profile.vars.items()}
+        shared = placeholders.overlay(environ, profile.environ, values)
+        python = choose_python(profile.python, environ, cwd)
+        own = [process for process in profile.processes.values() if not process.optional]
+        for process in own or [ProcessSettings(tuple(workload_of(profile).code_words()))]:
+            folder = folder_of(profile, process.cwd, values, cwd)
+            words = placeholders.fill_command(placeholders.split_command(process.command), values)
+            command = record.Command(folder if os.path.isdir(folder) else cwd, words)
+            if words and command not in commands:
+                commands.append(command)
+                env = placeholders.overlay(shared, process.environ, values)
+                chosen = own_python(profile, process, values, cwd, environ) or python
+                if (key := (chosen, command.folder, words[0], env.get("PYTHONPATH", ""))) not in importable:
+                    importable[key] = _source_folders(chosen, command, env)
+    folders = dict.fromkeys(folder for some in importable.values() for folder in some)
+    return record.take(cwd, commands, list(folders), environ.get("PATH"))
 
 
 def wants_tensorboard(profile: Profile) -> bool:
@@ -184,8 +221,6 @@ class Planner:
         env = self._environ(program, values, devices)
         if rules.get("stall_timeout"):
             env["PYTHONFAULTHANDLER"] = "1"
-        if self.manifest.frozen_code and not rules.get("optional"):
-            env |= frozen_environ(self.manifest.frozen_code, env)
         if program.writes_events:
             env = with_hook(env, self.run)
         env |= {RUN_MARK: self.manifest.id, PROCESS_MARK: name}

@@ -16,11 +16,9 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.launch import foreign, notifier, plan, warm_start
 from rlaunch.launch.executors import choose_mode
 from rlaunch.launch.shutdown import end_processes, exclusively
-from rlaunch.launch.snapshot.keeping import freeze, keep_code
-from rlaunch.launch.snapshot.record import digest_of
-from rlaunch.launch.start import Planned, hand_over, launch_record, planned_with_ports
+from rlaunch.launch.snapshot import working_copy
+from rlaunch.launch.start import Planned, hand_over, keep_code, launch_record, planned_with_ports
 from rlaunch.runs import home
-from rlaunch.runs.records import Manifest
 from rlaunch.runs.rollback import note_before_resume, restore_outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
@@ -35,20 +33,21 @@ def _refuse_if_live(run: RunDir) -> None:
         raise UserError(f"{run.name} is still going. See it with `rlaunch attach {run.name}`.")
 
 
-def _with_code(
-    run: RunDir, manifest: Manifest, profile: Profile, code: Path | None, hold: bool, notices: list[str]
-) -> Manifest:
-    """A run that has run two versions of the code is like no run that has run one."""
-    folder = run.code / f"launch-{len(manifest.launches)}"
-    frozen = code or (freeze(profile, manifest.cwd, folder, notices) if hold else None)
-    digest = keep_code(profile, manifest.cwd, frozen, folder, notices)
-    has_worked = manifest.launches[-1].first_step > 0
-    if digest == manifest.code and frozen != folder:
-        shutil.rmtree(folder, ignore_errors=True)
-    elif digest != manifest.code and manifest.code and has_worked:
-        notices.append(f"The code has changed since the run began. Both versions are kept in {run.code}.")
-        digest = digest_of([manifest.code, digest])
-    return replace(manifest, code=digest, frozen_code=str(frozen) if frozen else None)
+def _has_result(run: RunDir, profile: Profile) -> bool:
+    """Whether starting the user's scripts again could replace what they have finished."""
+    if profile.built_in or not warm_start.is_done(run):
+        return False
+    return run.metrics.exists() or (run.output != run.path and run.output.is_dir() and any(run.output.iterdir()))
+
+
+def _keep_result(run: RunDir, launch: int, notices: list[str]) -> None:
+    """The script may load its checkpoint and go on, or begin again over it. Only the script knows."""
+    if run.metrics.exists():
+        shutil.copyfile(run.metrics, run.earlier_curve(launch))
+    if run.output != run.path and any(run.output.iterdir()):
+        kept = run.output.with_name(f"output-before-resume-{launch}")
+        shutil.copytree(run.output, kept, symlinks=True, dirs_exist_ok=True)
+        notices.append(f"The finished result is kept in {kept}.")
 
 
 def resume(
@@ -77,10 +76,20 @@ def resume(
         if before.python and not os.path.exists(before.python) and not is_trusted(run):  # that of another machine
             before = replace(before, python=None)
         profile = plan.resolve(amend(before, changes), caller)
-        if profile.steps != before.steps and profile.target_return == before.target_return and warm_start.is_done(run):
-            profile = replace(profile, target_return=None)  # or it would finish again at once
+        warm_start.check_resume(run, before, profile)
+        has_result = _has_result(run, profile)
+        if has_result and profile == plan.resolve(before, caller):
+            raise UserError(
+                f"{run.name} has finished, and starting it again would replace its result. Repeat it as a new run with "
+                f"`rlaunch rerun {run.name}`, or extend it by changing a setting, such as --steps."
+            )
+        is_extended = profile.steps != before.steps and warm_start.is_done(run)
+        if is_extended and profile.target_return is not None and profile.target_return == before.target_return:
+            notices.append(f"target_return ({profile.target_return:g}) is dropped, or the run would finish at once.")
+            profile = replace(profile, target_return=None)
         run.end("stopped" if status.state == "stopped" else "failed", status.reason or "")
         end_processes(run)  # whatever a crash left
+        working_copy.leave(run)
         since = warm_start.resume_point(run, before, profile, notices)
         keeps_folder = trusted and (os.path.isdir(manifest.cwd) or (is_trusted(run) and not manifest.built_in))
         cwd = manifest.cwd if keeps_folder else os.getcwd()
@@ -94,10 +103,14 @@ def resume(
             mode=choose_mode(mode or manifest.mode, notices),
             launches=[*manifest.launches, launch],
         )
-        manifest = _with_code(run, manifest, profile, code, hold, notices)
+        caller = ((run.variables.read() or {}) if is_trusted(run) else {}) | caller
+        manifest, variables = keep_code(run, manifest, profile, caller, code, hold, notices)
         with planned_with_ports(run, manifest, profile, caller, notices, starts_now=not hold) as (planned, ports):
             announce(planned)
+            if has_result:
+                _keep_result(run, len(manifest.launches) - 1, notices)
             run.prepare_launch()
+            run.variables.write(variables)
             run.before_resume.write(earlier)
             warm_start.go_back_to(run, since, len(manifest.launches) - 1)
             hand_over(planned, caller, ports, hold)

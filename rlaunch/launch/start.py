@@ -23,7 +23,8 @@ from rlaunch.launch import agent_class, memory, notifier, plan, warm_start
 from rlaunch.launch.agent_packages import require_agent_packages
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import exclusively
-from rlaunch.launch.snapshot.keeping import freeze, keep_code
+from rlaunch.launch.snapshot import tracking, working_copy
+from rlaunch.launch.snapshot.record import Snapshot, digest_of
 from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import describe
 from rlaunch.runs import home
@@ -59,7 +60,7 @@ class Request:
     command: list[str] = field(default_factory=lambda: ["rlaunch", *sys.argv[1:]])
     environ: dict[str, str] = field(default_factory=plan.caller_environ)
     cwd: str = field(default_factory=os.getcwd)
-    code: Path | None = None  # a folder that `snapshot.keeping.freeze` made
+    code: Path | None = None  # a folder that `Snapshot.write` made
     labels: list[str] = field(default_factory=list)
     # These go into the manifest as they are.
     sweep: str | None = None
@@ -101,6 +102,12 @@ def launch_record(
     )
 
 
+def _in_copy(processes: list[Process], manifest: Manifest) -> list[Process]:
+    if not (manifest.frozen_code and manifest.working_copy):
+        return processes
+    return working_copy.into_copy(processes, Snapshot.open(Path(manifest.frozen_code)).code, manifest.working_copy)
+
+
 def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str, str], notices: list[str]) -> Planned:
     """All that the manifest repeats from the profile is set here, so that a change to any key takes effect."""
     assert profile.seed is not None
@@ -129,7 +136,7 @@ def plan_run(run: RunDir, manifest: Manifest, profile: Profile, caller: dict[str
     )
     if profile.notify.on_stall and manifest.stall_timeout is None:
         notices.append("notify.on_stall will never run: a stall is seen only in a profile with `metrics`.")
-    return Planned(run, manifest, profile, processes, notices)
+    return Planned(run, manifest, profile, _in_copy(processes, manifest), notices)
 
 
 @contextmanager
@@ -150,12 +157,26 @@ def store(planned: Planned) -> None:
     planned.run.manifest_file.write(planned.manifest)
 
 
+def _enter_copy(planned: Planned, folder: Path) -> None:
+    """Frozen code runs in a working copy. What an earlier step of a chain has made is part of its input."""
+    snapshot, manifest = Snapshot.open(folder), planned.manifest
+    base = working_copy.enter(planned.run, snapshot, hides_later_source=manifest.after is None)
+    now = snapshot.digest_now(planned.notices)
+    code = manifest.code if now == snapshot.code.digest else digest_of([manifest.code, now])
+    planned.manifest = replace(manifest, working_copy=base, code=code)
+    planned.processes = _in_copy(planned.processes, planned.manifest)
+    store(planned)
+
+
 def _execute(planned: Planned, caller: dict[str, str], ports: Ports) -> None:
-    run, manifest, tokens = planned.run, planned.manifest, [token.fileno() for token in ports.tokens]
+    run, tokens = planned.run, [token.fileno() for token in ports.tokens]
     notifier.watch(run)
     try:
-        executor_for(manifest.mode).start(run, manifest, planned.profile, caller, tokens)
+        if planned.manifest.frozen_code and os.environ.get("RLAUNCH_COPY"):
+            _enter_copy(planned, Path(planned.manifest.frozen_code))
+        executor_for(planned.manifest.mode).start(run, planned.manifest, planned.profile, caller, tokens)
     except RunError as error:
+        working_copy.leave(run)
         if isinstance(error, TryLater) and is_queued(run):
             raise
         run.forget_secrets()
@@ -197,17 +218,57 @@ def _first_manifest(run: RunDir, request: Request, profile: Profile, mode: Mode)
     )
 
 
-def _with_origins(run: RunDir, manifest: Manifest, request: Request, hold: bool, notices: list[str]) -> Manifest:
-    """Store what the run starts from: its labels, its code, and any weights that it inherits."""
-    if request.labels:
-        run.labels.write(list(dict.fromkeys(request.labels)))
-    frozen = request.code or (freeze(request.profile, request.cwd, run.code, notices) if hold else None)
-    return replace(
-        manifest,
-        source=warm_start.copy_checkpoint(request.source, run, notices) if request.source else None,
-        code=keep_code(request.profile, request.cwd, frozen, run.code, notices),
-        frozen_code=str(frozen) if frozen else None,
-    )
+def _with_variables(
+    manifest: Manifest, profile: Profile, snapshot: Snapshot | None, caller: Mapping[str, str]
+) -> tuple[Manifest, dict[str, str]]:
+    """Also returns the shell's variables that the code reads, which only the run's private folder may hold."""
+    given = dict(profile.environ)
+    for name, process in profile.processes.items():
+        given |= {f"{name}.{variable}": value for variable, value in process.environ.items()}
+    lists = {name: os.pathsep.join(value) for name, value in given.items() if isinstance(value, tuple)}
+    words = [*plan.workload_of(profile).code_words(), *lists.values()]
+    read = tracking.variables_read(snapshot, words, {k: v for k, v in caller.items() if k not in given or k in lists})
+    texts = {name: value for name, value in given.items() if isinstance(value, str)}
+    shown = tracking.public_variables(read | texts | {name: read.get(name, "") + text for name, text in lists.items()})
+    for name, value in shown.items() if manifest.launches[-1].first_step else ():
+        was = manifest.variables.get(name, "")
+        shown[name] = was if was.rpartition(">")[2] == value else f"{was}>{value}"
+    return replace(manifest, variables=shown), read
+
+
+def keep_code(
+    run: RunDir,
+    manifest: Manifest,
+    profile: Profile,
+    caller: Mapping[str, str],
+    code: Path | None,
+    hold: bool,
+    notices: list[str],
+) -> tuple[Manifest, dict[str, str]]:
+    """Store the code that this launch runs: the snapshot in `code`, or else today's. One that has to wait is frozen.
+
+    A run that has worked with two versions of its code is like no run that has had one.
+    """
+    snapshot = Snapshot.open(code) if code else plan.snapshot_of([profile], manifest.cwd, caller)
+    manifest, variables = _with_variables(manifest, profile, snapshot, caller)
+    manifest, has_worked = replace(manifest, frozen_code=None, working_copy=None), manifest.launches[-1].first_step > 0
+    if snapshot is None:
+        return manifest, variables
+    folder, is_new = tracking.keep_version(run, snapshot)
+    digest = manifest.code if manifest.code and has_worked else snapshot.code.digest
+    if is_new and has_worked:
+        notices.append(f"The code has changed since the run began. Both versions are kept in {run.code}.")
+        digest = digest_of([manifest.code, snapshot.code.digest])
+    waits = hold or executor_for(manifest.mode).on_cluster
+    # Libraries that were sent from another machine are not installed here, and only a copy leads to them.
+    is_frozen = code or waits or (snapshot.code.is_sent and snapshot.code.libraries)
+    if not code:
+        notices += snapshot.limits_of_freezing() if is_frozen else [f"{one}." for one in snapshot.code.problems]
+    launch = manifest.launches[-1]
+    if snapshot.code.commit and not (launch.git_commit or "").startswith(snapshot.code.commit):
+        launch = replace(launch, git_commit=snapshot.code.commit)
+    launches = [*manifest.launches[:-1], launch]
+    return replace(manifest, launches=launches, code=digest, frozen_code=str(folder) if is_frozen else None), variables
 
 
 def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
@@ -225,11 +286,16 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
     try:
         manifest = _first_manifest(run, request, profile, mode)
         if not dry_run:
-            manifest = _with_origins(run, manifest, request, hold, notices)
+            if request.labels:
+                run.labels.write(list(dict.fromkeys(request.labels)))
+            if request.source:
+                manifest = replace(manifest, source=warm_start.copy_checkpoint(request.source, run, notices))
+            manifest, variables = keep_code(run, manifest, profile, caller, request.code, hold, notices)
         with planned_with_ports(run, manifest, profile, caller, notices, not (dry_run or hold)) as (planned, ports):
             if not dry_run:
                 require_agent_packages(planned.profile, planned.processes[0].env)
                 run.prepare_launch()
+                run.variables.write(variables)
                 hand_over(planned, caller, ports, hold)
     except BaseException:
         if not dry_run and not run.keeper_lock.exists():
@@ -251,11 +317,9 @@ def release(run: RunDir, gpus: str | None = None) -> Planned:
             manifest, caller, notices = run.manifest(), run.caller_environ.require(), list[str]()
             profile = stored_profile(run, with_environ=True)
             profile = replace(profile, gpus=profile.gpus if gpus is None else gpus)
-            launch = replace(manifest.launches[-1], time=time.time(), launcher=Identity.own())
-            manifest = replace(manifest, launches=[*manifest.launches[:-1], launch])
-            if manifest.frozen_code and len(manifest.launches) == 1:
-                code = keep_code(profile, manifest.cwd, Path(manifest.frozen_code), run.code, notices)
-                manifest = replace(manifest, code=code)
+            packages = describe(str(profile.python), caller).packages()
+            launch = replace(manifest.launches[-1], time=time.time(), launcher=Identity.own(), packages=packages)
+            manifest = replace(manifest, launches=[*manifest.launches[:-1], launch], working_copy=None)
             with planned_with_ports(run, manifest, profile, caller, notices, starts_now=True) as (planned, ports):
                 store(planned)
                 _execute(planned, caller, ports)

@@ -1,1 +1,0 @@
-"""This folder is put on PYTHONPATH, so it holds nothing but `sitecustomize`."""
