@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlaunch.common.errors import RunError
 from rlaunch.launch.shutdown import end_processes, exclusively
+from rlaunch.launch.snapshot import working_copy
 from rlaunch.runs import home
 from rlaunch.runs.checkpoints import is_sound
 from rlaunch.runs.rundir import RunDir
@@ -32,6 +33,7 @@ def remove_run(run: RunDir) -> None:
     with _while_ended(run):
         if run.manifest_file.read():
             end_processes(run)  # without its directory, nothing could find what a crash left
+            working_copy.leave(run)
         home.delete_run(run)
 
 

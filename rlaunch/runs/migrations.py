@@ -37,6 +37,16 @@ def outcome(stored: Stored) -> Stored:
     return stored
 
 
+def code(stored: Stored) -> Stored:
+    """The record of a run's or a sweep's source files."""
+    if stored.get("format", 1) != 1:
+        return stored
+    named = stored.get("named", [])
+    executable = [name for name in stored["hashes"] if name in named or name.endswith(".sh")]
+    outside = [name for name in named if name.startswith("../")]
+    return stored | {"format": 2, "executable": executable, "too_large": outside, "unfrozen_by": None}
+
+
 # Where a run of format 1 kept each part of its private folder.
 _SECRETS_IN_RUN = {
     "environ.json": ".environ.json",
