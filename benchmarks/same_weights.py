@@ -1,7 +1,6 @@
 """Whether another version of rlaunch trains the same weights as this one, with one worker and one seed.
 
-Each version uses its own copy of the profiles, so a changed default shows too. A machine that is too busy to play
-1,000 random steps in 5 s measures other observation statistics, and then even one version differs from itself.
+Each version uses its own copy of the profiles, so a changed default shows too.
 """
 
 import argparse
@@ -13,6 +12,8 @@ from pathlib import Path
 
 import torch
 from common import RLAUNCH
+
+from rlaunch.train import checkpoint
 
 PROFILES = ("cartpole-a3c", "pong-feudal", "cartpole-ppo")
 
@@ -26,7 +27,7 @@ def train(executable: str, profile: str, steps: int, settings: list[str]) -> dic
         )
         if done.returncode:
             sys.exit(f"{executable} failed on {profile}:\n{done.stdout}{done.stderr}")
-        return torch.load(max(Path(home, "runs/run/checkpoints").glob("step-*.pt")), weights_only=True)["weights"]
+        return checkpoint.load(max(Path(home, "runs/run/checkpoints").glob("step-*.pt"))).weights
 
 
 def main() -> None:
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--profiles", nargs="+", default=PROFILES)
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--set", action="append", default=[], help="a setting for both versions")
+    parser.add_argument("--tolerance", type=float, default=0, help="the largest difference that passes")
     options = parser.parse_args()
     all_same = True
     for profile in options.profiles:
@@ -44,8 +46,8 @@ def main() -> None:
         shared = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]
         gap = max((float((ours[name] - theirs[name]).abs().max()) for name in shared), default=0.0)
         unshared = sorted({*ours, *theirs}.difference(shared))
-        all_same &= gap == 0 and not unshared
-        verdict = "the same" if gap == 0 else f"DIFFERENT, by up to {gap:.3g}"
+        all_same &= gap <= options.tolerance and not unshared
+        verdict = "the same" if gap == 0 else f"different, by up to {gap:.3g}"
         print(f"{profile}: {len(shared)} tensors are {verdict}" + f"; not in both: {unshared}" * bool(unshared))
     sys.exit(not all_same)
 

@@ -19,6 +19,11 @@ from rlaunch.envs.families import built_in_family, clips_rewards, family_to_plan
 from rlaunch.envs.settings import EnvSettings
 
 _DEFAULTS = Profile(env=EnvSettings("none"))
+# `rlaunch profiles` printed every key then, whoever read it. These stand together only in such a file.
+_PRINTED_BY_0_1 = (
+    {"agent.options", "agent.feudal", "optimizer.refresh_every"},
+    {"processes", "tensorboard_host", "env.atari_rows", "env.max_steps"},
+)
 
 
 def _within(key: str, sections: Iterable[str]) -> bool:
@@ -122,8 +127,8 @@ def refuse_ignored(given: Node, profile: Profile, as_written: Profile | None = N
     A file's key may serve the profile `as_written`, before flags chose another agent or task.
     """
     places = dict(keys_in(given))
-    if {"agent.options", "agent.feudal", "optimizer.refresh_every"} <= places.keys():
-        return  # `rlaunch profiles` of 0.1 printed every key, whoever read it
+    if any(signs <= places.keys() for signs in _PRINTED_BY_0_1):
+        return
     if not any(key.startswith((*AGENT_KEYS, "agent", "env.", "holdout")) for key in places):
         return
     also = ignored_keys(as_written or profile)

@@ -21,7 +21,7 @@ from rlaunch.train.heartbeat import Heart
 from rlaunch.train.leader import Leader, run_as_leader
 from rlaunch.train.player import Collector
 from rlaunch.train.transport import ClientEnd, Gradient, ServerEnd, Weights, server_address
-from rlaunch.train.weights import FlatWeights, WeightCopy
+from rlaunch.train.weights import FlatWeights, WeightCopy, batch_statistics
 
 MIN_TURN_SECONDS = 1.0
 
@@ -64,6 +64,7 @@ class Server:
         self._leader, self._settings = Leader(run, profile), profile.server
         self._weights = self._leader.updater.weights
         self._statistics = RunningStatistics(self._leader.agent, profile.agent)
+        self._batch_statistics = batch_statistics(self._leader.agent)
         size = max(self._weights.gradient.nbytes, 16 * self._statistics.size)
         self._end = ServerEnd(server_address(run, profile), run.token.require(), Gradient, size)
         self._scheduler = RolloutScheduler(
@@ -93,6 +94,9 @@ class Server:
         health: dict[str, float] = {"gradient_age": age, "stale_share": age > self._settings.max_gradient_age}
         if not health["stale_share"]:
             health |= self._add(torch.frombuffer(payload, dtype=torch.float32), request.worker)
+        for kept, newest in zip(self._batch_statistics, request.batch_statistics, strict=False):
+            if all(map(math.isfinite, newest)):
+                kept.copy_(torch.tensor(newest).view_as(kept))
         if request.statistics:
             self._statistics.add(torch.tensor(request.statistics, dtype=torch.float64))
         leader.logger.count(request.steps, request.episodes, request.scalars | health)
@@ -121,6 +125,7 @@ class Worker:
         self._settings, self._index = profile.agent, index
         self._collector = Collector(run, profile, index, choose_device(run, profile))
         self._weights = FlatWeights(self._collector.agent)
+        self._batch_statistics = batch_statistics(self._collector.agent)
         self._copy = WeightCopy(run, self._collector.agent, self._weights.values)
         self._end = ClientEnd(server_address(run, profile), run.token.require(), Weights)
 
@@ -150,6 +155,7 @@ class Worker:
             collector.heart.beat("learning")
             report = (rollout.rewards.numel(), episodes, scalars, collector.statistics.measure(rollout).tolist())
             request = Gradient(self._index, reply.serial + 1, reply.server, reply.version, *report)
+            request.batch_statistics = [buffer.flatten().tolist() for buffer in self._batch_statistics]
             reply = self._exchange(request, self._weights.gradient.cpu().numpy().data)
 
 

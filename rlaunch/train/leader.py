@@ -34,7 +34,8 @@ from rlaunch.train.logger import MetricsLogger
 from rlaunch.train.weights import Updater
 
 CALIBRATION_STEPS = 1000
-CALIBRATION_SECONDS = 5.0
+# A slow environment gets fewer steps. The tighter limit is in CPU time, so that a busy machine changes no seeded run.
+CALIBRATION_CPU_SECONDS, CALIBRATION_SECONDS = 5.0, 30.0
 MAX_BAD_GRADIENTS_IN_A_ROW = 200
 
 
@@ -45,8 +46,10 @@ class Over(Exception):
 def calibrate(agent: Agent, env: Env, seed: int) -> None:
     """Measure the observations that random play gives."""
     random, samples = np.random.default_rng(seed), list[Array]()
-    deadline = time.monotonic() + CALIBRATION_SECONDS
-    while len(samples) < CALIBRATION_STEPS and (len(samples) < 2 or time.monotonic() < deadline):
+    deadline, cpu_deadline = time.monotonic() + CALIBRATION_SECONDS, time.process_time() + CALIBRATION_CPU_SECONDS
+    while len(samples) < CALIBRATION_STEPS:
+        if len(samples) >= 2 and (time.monotonic() > deadline or time.process_time() > cpu_deadline):
+            break
         samples.append(env.step(env.spaces.random_actions(random, 1)).observations[0].copy())
     for module in agent.modules():
         if isinstance(module, Normaliser):
@@ -105,7 +108,7 @@ class BaseLeader(ABC):
         except ValueError as error:
             print(f"The saved replay buffer is not used, since {error}.")
 
-    def _save_replays(self) -> None:
+    def save_replays(self) -> None:
         contents = {name: replay.contents() for name, replay in self._replays.items()}
         try:
             checkpoint.save_replay(self.run, self.profile, self.tally.step, contents)
@@ -156,7 +159,7 @@ class BaseLeader(ABC):
         except Over:
             self.save()
             if self._replays:
-                self._save_replays()
+                self.save_replays()
         if self.profile.holdout.episodes and self.logger.goal_reached() and self._await_test_return():
             self.logger.repeat_row()
         self.logger.publish(force=True)

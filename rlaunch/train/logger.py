@@ -10,8 +10,8 @@ from typing import Any
 from rlaunch.algos.agent import Agent
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import public_settings
+from rlaunch.curves.store import CurveWriter
 from rlaunch.envs.base import Episode
-from rlaunch.runs import metrics
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
@@ -53,7 +53,7 @@ class Throughput:
 class MetricsLogger:
     def __init__(self, run: RunDir, profile: Profile, agent: Agent, tally: Tally) -> None:
         self._run, self._profile, self._agent, self.tally = run, profile, agent, tally
-        metrics.rewind(run, tally.step)
+        self._curves = CurveWriter(run, tally.step)
         if (best := checkpoint.best_return_saved(run)) is not None:
             tally.best_return = best
         self._events = EventFile(run.events)
@@ -150,7 +150,7 @@ class MetricsLogger:
         if adds_row:
             # Rows thin out with age: a run of seconds gets a curve, and a run of days a small file.
             self._next_row, self._row_step = now + min(self.tally.seconds / 200, MAX_ROW_SECONDS), step
-            metrics.append(self._run, [progress])
+            self._curves.add(progress)
             self._events.add_scalars(step, {"global/steps_per_second": progress.steps_per_second})
             self._events.flush()
 

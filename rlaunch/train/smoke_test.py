@@ -1,5 +1,7 @@
 """For `doctor`: one real step of the profile's agent in its environment."""
 
+from typing import Any
+
 import msgspec
 import torch
 from msgspec.structs import replace
@@ -11,8 +13,8 @@ from rlaunch.envs.make import make_env, survey
 from rlaunch.train.player import Player
 
 
-def main(settings: str) -> None:
-    profile = msgspec.json.decode(settings, type=Profile)
+def try_step(settings: dict[str, Any]) -> dict[str, Any]:
+    profile = msgspec.convert(settings, Profile)
     env = make_env(profile.training_env, [0])
     agent = make_agent(env.spaces, profile.agent)
     if agent.settings.parent_is_unknown:
@@ -23,7 +25,9 @@ def main(settings: str) -> None:
         player.step(player.choose())
     found = survey(env)
     env.close()
-    weights = sum(parameter.numel() for parameter in agent.parameters())
-    # `doctor` reads the last two lines, since an environment may print anything before them.
-    print(f"\n{msgspec.json.encode(found).decode()}")
-    print(f"{profile.agent.name} ({weights:,} weights) took a step in {profile.training_env.id}")
+    return {"weights": sum(parameter.numel() for parameter in agent.parameters()), "survey": msgspec.to_builtins(found)}
+
+
+def main(settings: str) -> None:
+    answer = try_step(msgspec.json.decode(settings))
+    print(f"\n{msgspec.json.encode(answer['survey']).decode()}\nIt has {answer['weights']:,} weights, and took a step")

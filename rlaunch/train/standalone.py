@@ -19,6 +19,7 @@ from rlaunch.train.leader import BaseLeader, run_as_leader
 from rlaunch.train.player import Collector
 
 REPORT_EVERY = 64
+NUMBERS = "plain numbers"  # no attribute has this name
 
 
 def _attributes(agent: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -44,11 +45,15 @@ def _settings(part: Any) -> list[dict[str, Any]]:
 
 
 class TrainingState:
-    """An agent's optimizers and schedulers, for its checkpoints. Make it once `begin_training` has run."""
+    """An agent's optimizers, schedulers and counters, for its checkpoints. Make it once `begin_training` has run."""
 
     def __init__(self, agent: nn.Module) -> None:
         self._agent = agent
         self._first_settings = {name: _settings(part) for name, part in self._parts().items()}
+        self._first_numbers = self._numbers()
+
+    def _numbers(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self._agent).items() if type(value) in (int, float)}
 
     def _parts(self) -> dict[str, Any]:
         """They are looked up each time, since an agent may replace an optimizer as it trains."""
@@ -65,7 +70,9 @@ class TrainingState:
         return [tensor for group in _groups(part) for tensor in group["params"] if id(tensor) not in weights]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        # A number that training has left alone may come from a setting, which a resume can change.
+        changed = {name: value for name, value in self._numbers().items() if value != self._first_numbers.get(name)}
+        return {NUMBERS: changed} | {
             name: {
                 "state": part.state_dict(),
                 "tensors": self._loose_tensors(part),
@@ -76,7 +83,8 @@ class TrainingState:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         parts = self._parts()
-        for name in sorted(saved.keys() - parts.keys()):
+        vars(self._agent).update(saved.get(NUMBERS, {}))
+        for name in sorted(saved.keys() - parts.keys() - {NUMBERS}):
             print(f"The saved state of '{name}' is not restored, since `begin_training` does not make it.")
         for name, part in parts.items():
             if name in saved:

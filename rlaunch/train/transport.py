@@ -38,6 +38,7 @@ class Gradient(Struct):
     episodes: list[Episode] = []
     scalars: dict[str, float] = {}
     statistics: list[float] = []  # from `RunningStatistics.measure`
+    batch_statistics: list[list[float]] = []
 
 
 class Weights(Struct):

@@ -98,6 +98,11 @@ def _named_tensors(agent: nn.Module) -> dict[str, Tensor]:
     return dict(agent.named_parameters()) | dict(agent.named_buffers())
 
 
+def batch_statistics(agent: nn.Module) -> list[Tensor]:
+    """Batch normalisation's, which change wherever the agent runs. A worker sends its own to the server."""
+    return [buffer for name, buffer in agent.named_buffers() if name.endswith(_BATCH_STATISTICS)]
+
+
 class WeightCopy:
     """The flat weights of an agent whose real ones are kept elsewhere. A change that it makes to them is an error."""
 
@@ -106,7 +111,6 @@ class WeightCopy:
         # The shipped agents are tested for this, and need not pay for the comparison.
         self._is_checked = not agent.settings.is_built_in
         self._received: Tensor | None = None
-        self._has_warned = False
 
     def overwrite(self, newest: Tensor) -> None:
         if self._received is not None and not torch.equal(self._bits(self._values), self._received):
@@ -138,9 +142,3 @@ class WeightCopy:
             )
             self._run.end("failed", message)  # a restart would only fail again
             raise RunError(message)
-        if changed and not self._has_warned:
-            self._has_warned = True
-            print(
-                f"Batch normalisation's '{changed[0]}' is overwritten at every update, so `eval` will lack these "
-                "statistics. Use LayerNorm or GroupNorm, or subclass rlaunch.api.StandaloneAgent."
-            )

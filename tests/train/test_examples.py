@@ -36,8 +36,8 @@ def test_dqn_learns_cartpole_and_its_optimizer_goes_on_after_a_resume_and_a_kill
     first = checkpoint.load_latest(cli.dir(), print)
 
     changes = ("target_return=null", "optimizer.learning_rate=1e-4", "checkpoints.every_seconds=0.5")
-    resumed = cli.run("resume", "run", "--mode", "nohup", *(word for change in changes for word in ("--set", change)))
-    assert "replay buffer is not saved" in resumed.text
+    cli.run("resume", "run", "--mode", "nohup", *(word for change in changes for word in ("--set", change)))
+    assert "Loaded the replay buffer" in cli.dir().log("worker-0").read_text()
     cli.until_restarted("worker-0", cli.kill("worker-0"))
     cli.until(lambda _: checkpoint.load_latest(cli.dir(), print).tally.updates > first.tally.updates)
     cli.run("down", "run")

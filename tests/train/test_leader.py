@@ -10,6 +10,7 @@ from in_process import new_run, profile_with
 from rlaunch.algos.optimizers import Soap
 from rlaunch.algos.settings import OptimizerSettings
 from rlaunch.common.errors import UserError
+from rlaunch.curves.store import CurveWriter
 from rlaunch.doctor.learning import curve_checks
 from rlaunch.envs.base import Episode
 from rlaunch.runs import metrics
@@ -113,7 +114,9 @@ def test_every_process_prints_its_progress_soon_and_then_now_and_then(run, monke
 @pytest.mark.parametrize(("earlier", "latest", "status"), [(-20, 18, "ok"), (18, -21, "warn")])
 def test_doctor_judges_the_return_that_status_shows(run, earlier, latest, status):
     first = {"first_return": -20.5, "first_return_deviation": 0.7}
-    metrics.append(run, [Progress(step * 1000, step, 1, 20 + step, earlier, first) for step in range(1, 2000)])
+    curves = CurveWriter(run, 0)
+    for step in range(1, 2000):
+        curves.add(Progress(step * 1000, step, 1, 20 + step, earlier, first))
     run.progress.write(Progress(2_000_000, 2000, 1, 2020, latest, first))
     (check,) = (check for check in curve_checks(run, profile_with("pong-a3c")) if check.name == "return")
     assert check.status == status and f"{latest:.2f} lately, against -20.50" in check.detail

@@ -35,7 +35,7 @@ def test_replay_keeps_the_latest_steps_and_tells_a_time_limit_from_an_end():
 
 
 class Scheduled(nn.Module):
-    def __init__(self):
+    def __init__(self, setting):
         super().__init__()
         self.weight, self.temperature = nn.Parameter(torch.ones(2)), torch.ones((), requires_grad=True)
         self.optimizers = {
@@ -43,9 +43,11 @@ class Scheduled(nn.Module):
             "loose": torch.optim.Adam([self.temperature]),
         }
         self.schedule = torch.optim.lr_scheduler.MultiStepLR(self.optimizers["weight"], [1, 4])
+        self.calls, self.setting = 0, setting
 
     def learn(self):
         for _ in range(3):
+            self.calls += 1
             (self.weight.square().sum() * self.temperature).backward()
             for optimizer in self.optimizers.values():
                 optimizer.step()
@@ -54,7 +56,7 @@ class Scheduled(nn.Module):
 
 
 def test_optimizers_schedules_and_loose_tensors_go_on_as_if_never_stopped():
-    agent, resumed, file = Scheduled(), Scheduled(), io.BytesIO()
+    agent, resumed, file = Scheduled(1), Scheduled(2), io.BytesIO()
     state = TrainingState(agent)
     agent.learn()
     torch.save(portable(state.state_dict()), file)
@@ -63,6 +65,7 @@ def test_optimizers_schedules_and_loose_tensors_go_on_as_if_never_stopped():
     agent.learn()
     resumed.learn()
     assert torch.equal(agent.weight, resumed.weight) and agent.temperature == resumed.temperature != 1
+    assert (resumed.calls, resumed.setting) == (6, 2), "a number that training changed goes on, and no other"
 
 
 class Plain(StandaloneAgent):
@@ -96,7 +99,7 @@ def test_an_agent_without_an_update_is_refused(kind, message):
         check_trainable(kind(SPACES, AgentSettings(name="mine:Mine", trains_as="standalone")))
 
 
-def test_a_weight_that_the_loop_would_overwrite_fails_the_run_and_names_the_hook(tmp_path, capsys):
+def test_a_weight_that_the_loop_would_overwrite_fails_the_run_and_names_the_hook(tmp_path):
     agent, run = Agent(SPACES, AgentSettings(name="mine:Mine")), new_run(tmp_path)
     agent.online, agent.target, agent.norm = nn.Linear(4, 2), nn.Linear(4, 2).requires_grad_(False), nn.BatchNorm1d(4)
     values = FlatWeights(agent).values
@@ -105,7 +108,7 @@ def test_a_weight_that_the_loop_would_overwrite_fails_the_run_and_names_the_hook
     copy.overwrite(newest + 1)
     agent.norm(torch.ones(3, 4))
     copy.overwrite(newest)
-    assert "norm.running_var" in capsys.readouterr().out and run.outcome.read() is None
+    assert run.outcome.read() is None
     agent.target.load_state_dict(agent.online.state_dict())
     with pytest.raises(RunError, match=r"'target\.weight' and 1 more.*after_update.*StandaloneAgent"):
         copy.overwrite(newest)

@@ -20,8 +20,10 @@ from rlaunch.algos.r2d2 import exploration_rates, priorities
 from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import R2d2Settings
 from rlaunch.config.schema import ReplaySettings
+from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Spaces
 from rlaunch.envs.make import make_env
+from rlaunch.train import checkpoint
 from rlaunch.train.central import Inference
 from rlaunch.train.replay import Replay, Replayed
 from rlaunch.train.transport import Observed
@@ -172,6 +174,9 @@ RECALL += ["--set", "env.options.delay=2", "--set", "env.batch=32", "--set", "ag
 def test_r2d2_solves_a_memory_task_that_it_fails_with_its_state_cut(cli):
     solved = cli.json("up", *RECALL, "--set", "target_return=0.95", "--mode", "child", "--steps", 60_000)
     assert solved["mean_return"] >= 0.95
+    run = cli.dir(solved["name"])
+    frames = checkpoint.load_replay(run, stored_profile(run), solved["step"])["learner"]["by_frame"][0]
+    assert len(frames) > 0.7 * min(solved["step"], 50_000), "the buffer is kept for a resume"
     cut = cli.json("up", *RECALL, "--set", "agent.r2d2.recurrent=false", "--mode", "child", "--steps", solved["step"])
     assert cut["mean_return"] < 0.5
 

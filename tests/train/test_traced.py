@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from in_process import profile_with
@@ -10,7 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 from rlaunch.algos.make import make_agent
+from rlaunch.api import A3C, AgentSettings
 from rlaunch.envs.base import Spaces
+from rlaunch.train.player import Policy
 from rlaunch.train.traced import MAX_RECORDINGS, TracedStep
 from rlaunch.train.weights import FlatWeights
 
@@ -43,6 +46,32 @@ def test_a_shipped_agent_acts_the_same_while_its_weights_change_and_move(name):
         state = history[-1][0][1:]
     assert all(same(*pair) for pair in history), "and no later step wrote over an earlier one's outputs"
     assert len(calls) == 2
+
+
+class Scheduled(A3C):
+    """Its logits follow a Python number, which changes outside `act`."""
+
+    boost = 0
+
+    def forward(self, *inputs):
+        logits, *rest = super().forward(*inputs)
+        return logits + self.boost, *rest
+
+
+class Vouched(Scheduled):
+    traceable = True
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_traced"), [(Scheduled, False), (Vouched, True), (type("Heir", (Vouched,), {}), False)]
+)
+@torch.no_grad()
+def test_a_users_class_is_traced_only_if_it_says_so_itself(kind, is_traced):
+    agent = kind(Spaces((4,), 2), AgentSettings("mine:Mine", trace=True))
+    policy, inputs = Policy(agent, seed=0), (np.zeros((1, 4), np.float32), np.ones(1, bool), agent.initial_state(1))
+    first = policy.choose(*inputs).outputs
+    agent.boost = 5
+    assert policy.choose(*inputs).outputs == pytest.approx(first + 5 * (not is_traced))
 
 
 STEPS = {

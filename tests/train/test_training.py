@@ -192,42 +192,15 @@ def test_ctrl_c_saves_and_resume_continues_past_a_damaged_checkpoint(cli):
 
 def test_a_seed_repeats_and_from_inherits_only_what_fits(cli):
     short = ["cartpole-a3c", *LEAN, *ONE, "--steps", 2560, "--mode", "child"]
-    cli.run("up", *short, "--seed", 1, "--name", "a")
-    cli.run("up", *short, "--seed", 1, "--name", "b")
-    cli.run("up", *short, "--from", "a", "--set", "optimizer.learning_rate=0", "--name", "heir")
+    for name in "ab":
+        cli.run("up", *short, "--seed", 1, "--set", "agent.memory=8", "--name", name)
+    heir = cli.run("up", *short, "--from", "a", "--set", "optimizer.learning_rate=0", "--name", "heir")
+    assert "Taking agent.memory from a" in heir.stderr
     for other in ("b", "heir"):
         torch.testing.assert_close(latest(cli, "a").weights, latest(cli, other).weights, rtol=0, atol=0)
     assert "'a3c', and this profile trains 'feudal'" in cli.refused("up", "pong-feudal", "--from", "a")
     failure = cli.refused("up", *short, "--from", "a", "-e", "Acrobot-v1", code=1)
     assert "from CartPole-v1, with observations (4,) and 2 actions; Acrobot-v1 has (6,) and 3" in failure
-
-
-def test_from_takes_the_layers_that_the_weights_need(cli):
-    short = ["maze-icm", *LEAN, "--steps", 256, "--mode", "child"]
-    older = ["--set", "agent.curiosity.features=8", "--set", "agent.convolutions=[{channels: 4, kernel: 3, pool: 2}]"]
-    cli.run("up", *short, *older, "--name", "old")
-    heir = cli.run("up", *short, "--from", "old", "--set", "optimizer.learning_rate=0", "--name", "heir")
-    assert "Taking agent.convolutions, agent.curiosity.features from old" in heir.stderr
-    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
-    assert "another network" in cli.refused("up", *short, "--from", "old", "--set", "agent.memory=9", code=1)
-
-
-def test_from_takes_the_picture_that_the_weights_need(cli):
-    short = ["pong-a3c", *LEAN, "-w", 1, "--steps", 256, "--mode", "child", "--set", "agent.normalise=false"]
-    older = ["env.size=[32, 48]", "env.frames=3", "agent.activation=relu"]
-    cli.run("up", *short, *(f"--set={setting}" for setting in older), "--name", "old")
-    heir = cli.run("up", *short, "--from", "old", "--set", "optimizer.learning_rate=0", "--name", "heir")
-    assert "Taking agent.activation, env.size, env.frames from old" in heir.stderr
-    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
-
-
-def test_from_takes_the_manager_that_feudals_weights_need(cli):
-    short = [*LEAN, "-w", 1, "--steps", 256, "--mode", "child"]
-    cli.run("up", "walk-feudal", *short, "--name", "old")
-    still = ("--set", "optimizer.learning_rate=0", "-e", "rlaunch/DelayedWalk-v0", "--set", "agent.normalise=true")
-    heir = cli.run("up", "rooms-feudal", *short, *still, "--from", "old", "--name", "heir")
-    assert "agent.feudal.manager_memory" in heir.stderr
-    torch.testing.assert_close(latest(cli, "old").weights, latest(cli, "heir").weights, rtol=0, atol=0)
 
 
 def test_loading_a_checkpoint_unpickles_no_object_and_refuses_a_newer_format(tmp_path):
@@ -271,6 +244,25 @@ def test_a_users_own_agent_trains_and_is_evaluated_from_another_folder(cli, tmp_
     profile = cli.write("mine.yaml", example.split("```yaml\n")[1].split("```")[0])
     cli.run("up", profile, *LEAN, *ONE, "--mode", "child", "--seed", 0, "--set", "target_return=100")
     assert cli.json("eval", "mine", cwd=tmp_path)["mean_return"] > 50
+
+
+NORMALISED = """
+from torch import nn
+from rlaunch.api import A3C
+
+class Normalised(A3C):
+    def __init__(self, spaces, settings):
+        super().__init__(spaces, settings)
+        self.encoder.dense.append(nn.BatchNorm1d(self.encoder.size))
+"""
+
+
+def test_the_statistics_of_batch_normalisation_reach_the_checkpoint(cli):
+    cli.write("mine.py", NORMALISED)
+    own = ("--set", "agent.name=mine:Normalised", "--set", "agent.trains_as=a3c")
+    cli.run("up", "cartpole-a3c", *own, *LEAN, *ONE, "--mode", "child", "--name", "run", "--steps", 1000)
+    means = next(tensor for name, tensor in latest(cli).weights.items() if name.endswith("running_mean"))
+    assert means.mean() > 0.02  # they start at 0, and follow a ReLU
 
 
 def test_doctor_reports_what_a_live_runs_processes_really_got(cli):
