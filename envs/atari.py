@@ -3,10 +3,10 @@
 import random
 from typing import Any
 
+import gymnasium
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.env import AtariEnv
-from gymnasium.wrappers import MaxAndSkipObservation
 from PIL import Image
 
 from rlaunch.common.errors import UserError
@@ -14,9 +14,16 @@ from rlaunch.envs.base import Array
 from rlaunch.envs.batch import Game
 from rlaunch.envs.observations import ImageReader, Observer, shrink
 from rlaunch.envs.protocols import MAX_FRAMES, kept_rows, parse_id
-from rlaunch.envs.settings import EnvSettings
+from rlaunch.envs.settings import AtariSettings, EnvSettings
 
 NOOP = 0
+
+
+def _wait(ale: ALEInterface, frames: int) -> None:
+    for _ in range(frames):
+        ale.act(NOOP)
+        if ale.game_over():
+            ale.reset_game()
 
 
 class AtariGame(Game):
@@ -68,10 +75,7 @@ class AtariGame(Game):
     def reset(self) -> Array:
         self._ale.reset_game()
         if most := self._protocol.noop_starts:
-            for _ in range(self._random.randint(1, most)):
-                self._ale.act(NOOP)
-                if self._ale.game_over():
-                    self._ale.reset_game()
+            _wait(self._ale, self._random.randint(1, most))
         self._lives, self.lost_life = self._ale.lives(), False
         return self._frame()
 
@@ -93,13 +97,35 @@ class AtariGame(Game):
         return self._ale.getScreenRGB()
 
 
+class _Protocol(gymnasium.Wrapper[Array, Any, Array, Any]):
+    """The no-op starts of `AtariGame`, and its signal of a lost life as `info["lost_life"]`."""
+
+    def __init__(self, env: gymnasium.Env[Array, Any], ale: ALEInterface, protocol: AtariSettings) -> None:
+        super().__init__(env)
+        self._ale, self._protocol, self._lives = ale, protocol, 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:
+        screen, info = self.env.reset(seed=seed, options=options)
+        if most := self._protocol.noop_starts:
+            _wait(self._ale, int(self.np_random.integers(most)) + 1)
+            screen = self._ale.getScreenRGB() if screen.ndim == 3 else self._ale.getScreenGrayscale()
+        self._lives = self._ale.lives()
+        return screen, info
+
+    def step(self, action: Any) -> tuple[Array, Any, bool, bool, dict[str, Any]]:
+        screen, reward, terminated, truncated, info = self.env.step(action)
+        before, self._lives = self._lives, self._ale.lives()
+        lost_life = self._protocol.life_signal and self._lives < before
+        return screen, reward, terminated, truncated, info | {"lost_life": lost_life}
+
+
 def make_gymnasium_env(_name: str, settings: EnvSettings) -> Any:
     rules = parse_id(settings.id)
     assert rules
-    skip = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
+    skip: Any = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
     pools = settings.atari.max_of_frames and isinstance(skip, int) and skip > 1
-    env = AtariEnv(
+    env: Any = AtariEnv(
         rules.rom, frameskip=1 if pools else skip, repeat_action_probability=rules.sticky,
         max_num_frames_per_episode=MAX_FRAMES, **{"full_action_space": settings.atari.full_actions} | settings.options,
     )  # fmt: skip
-    return MaxAndSkipObservation(env, skip) if pools else env
+    return _Protocol(gymnasium.wrappers.MaxAndSkipObservation(env, skip) if pools else env, env.ale, settings.atari)

@@ -19,12 +19,11 @@ from rlaunch.envs.base import Array
 from rlaunch.envs.batch import Env, Game
 from rlaunch.envs.observations import GridReader, ImageReader
 from rlaunch.envs.settings import EnvSettings
-from rlaunch.envs.wrappers import StepTap, WrapperState, layers, own_reward_layer
+from rlaunch.envs.wrappers import AfterStep, OwnRewards, WrapperState, layers, own_reward_layer
 
 tasks.register()
 
 _PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.arange(256) > 0)[:, None]
-_ONE_AGENT = "The built-in agents control one: add a wrapper to env.wrappers that plays the others."
 
 
 def _takes_seed(env: Any) -> bool:
@@ -133,23 +132,23 @@ def _factory(env_id: str) -> Any:
     return partial(gymnasium.make, _registered(name, env_id), disable_env_checker=True)
 
 
-def _require_single(env: Any, what: str) -> None:
-    """Refuses what is no environment for one agent, and says what it is."""
-    classes = {kind.__name__ for kind in type(env).__mro__}
+def _unfit(env: Any) -> str | None:
+    """What `env` is, if it is no environment for one agent."""
+    name, classes = type(env).__name__, {kind.__name__ for kind in type(env).__mro__}
+    actions = getattr(env, "action_space", None)
     if classes & {"VectorEnv", "VecEnv"} or (hasattr(env, "num_envs") and hasattr(env, "single_action_space")):
-        raise UserError(
-            f"'{what}' gives a vector environment ({type(env).__name__}). Name one that gives a single environment: "
+        return (
+            f"a vector environment ({name}). Name one that gives a single environment: "
             "rlaunch steps env.batch copies of it in each worker."
         )
-    if classes & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(getattr(env, "action_space", None)):
-        raise UserError(f"'{what}' gives a multi-agent environment ({type(env).__name__}). {_ONE_AGENT}")
-    if not all(hasattr(env, name) for name in ("observation_space", "action_space", "reset", "step")):
-        raise UserError(
-            f"'{what}' gave a {type(env).__name__}, which is no environment: "
-            "one has observation_space, action_space, reset and step."
+    if classes & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(actions) or isinstance(actions, dict | list):
+        return (
+            f"a multi-agent environment ({name}). The built-in agents control one agent: "
+            "add a wrapper to env.wrappers that plays the others."
         )
-    if isinstance(env.action_space, dict | list | tuple):
-        raise UserError(f"'{what}' has an action space for each of several agents, so it is multi-agent. {_ONE_AGENT}")
+    if not all(hasattr(env, part) for part in ("observation_space", "action_space", "reset", "step")):
+        return f"a {name}, which is no environment: one has observation_space, action_space, reset and step."
+    return None
 
 
 def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -172,11 +171,7 @@ def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) 
         raise UserError(f"{what} lacks a package. {error}") from None
     except gymnasium.error.Error as error:
         raise UserError(f"Gymnasium cannot make '{what}': {error}") from None
-    try:
-        _require_single(env, what)
-    except UserError:
-        return env  # a wrapper may yet make one of it
-    return OldGymEnv(env) if _is_old_env(env) else env
+    return OldGymEnv(env) if not _unfit(env) and _is_old_env(env) else env
 
 
 def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
@@ -194,37 +189,35 @@ def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
     return drawing
 
 
-def _wrapped(env: Any, settings: EnvSettings) -> Any:
-    what = settings.id
-    for reference, keywords in settings.wrapper_calls():
+def _make(name: str, settings: EnvSettings, render: bool) -> tuple[Any, OwnRewards | None]:
+    """The environment inside its `env.wrappers`, and the task's own rewards where wrappers may change them."""
+    env, maker, own = _create(name, settings.options, render), settings.id, None
+    calls = settings.wrapper_calls()
+    while True:
+        # What is not yet one agent's environment has no rewards of its own, until a wrapper makes it one.
+        unfit = _unfit(env)
+        if not (unfit or own) and settings.returns == "own" and (calls or own_reward_layer(env) is not env):
+            own = OwnRewards(own_reward_layer(env))
+        if not calls:
+            break
+        reference, keywords = calls.pop(0)
         try:
-            env = _call(reference, "env.wrappers", import_object(reference), env, **keywords)
-        except (AssertionError, TypeError):  # Gymnasium's wrappers refuse other things than its environments so
-            _require_single(env, what)
-            raise
-        what = reference
-    _require_single(env, what)
-    return env
-
-
-def make_with_own_rewards(name: str, settings: EnvSettings, render: bool = False) -> tuple[Any, StepTap | None]:
-    """The environment inside its `env.wrappers`, and a tap on the task's own rewards where wrappers may change them."""
-    created = _create(name, settings.options, render)
-    source, tap = own_reward_layer(created), None
-    if settings.returns == "own" and (settings.wrappers or source is not created) and hasattr(source, "step"):
-        tap = StepTap(source)
-    env = _wrapped(created, settings)
-    try:
-        _require_single(created, name)
-    except UserError:  # a wrapper has made one agent's task of it, and so defines the rewards
-        if tap:
-            tap.remove()
-        return env, None
-    return env, tap
+            env, maker = _call(reference, "env.wrappers", import_object(reference), env, **keywords), reference
+        except (AssertionError, TypeError):  # with which Gymnasium's wrappers refuse what is no gymnasium.Env
+            if not unfit:
+                raise
+            break
+    if unfit:
+        raise UserError(f"'{maker}' gives {unfit}")
+    return env, own
 
 
 def make_gymnasium_env(name: str, settings: EnvSettings) -> Any:
-    return _wrapped(_create(name, settings.options, render=False), settings)
+    """For the user's own loop. Its rewards add up to the return that rlaunch reports."""
+    env, own = _make(name, settings, render=False)
+    if own:
+        AfterStep(env, own.in_place_of_wrapped)
+    return env
 
 
 @cache
@@ -254,7 +247,7 @@ class GymGame(Game):
     def __init__(
         self, name: str, settings: EnvSettings, seed: int, render: bool, byte_grids: gym_spaces.ByteGrids | None
     ) -> None:
-        env, self._own_rewards = make_with_own_rewards(name, settings, render)
+        env, self._own_rewards = _make(name, settings, render)
         self.env = env
         observations, actions = gym_spaces.converted(env.observation_space), gym_spaces.converted(env.action_space)
         self.action_space = gym_spaces.action_space(actions, settings.id)

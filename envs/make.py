@@ -17,6 +17,7 @@ from rlaunch.envs.batch import Env
 from rlaunch.envs.families import Survey, find_family, require_packages
 from rlaunch.envs.observations import GridReader, ImageReader, Observer, Reader
 from rlaunch.envs.settings import EnvSettings
+from rlaunch.envs.wrappers import WrapperState
 
 SURVEY_STEPS = 300
 SURVEY_SECONDS = 2.0
@@ -30,17 +31,18 @@ def derive_seeds(count: int, *origin: int) -> list[int]:
     return np.random.SeedSequence(origin).generate_state(count).tolist()
 
 
-def loaded(maker: Callable[..., Any] | str) -> Callable[..., Any]:
+def _loaded(maker: Callable[..., Any] | str) -> Callable[..., Any]:
     return import_object(maker) if isinstance(maker, str) else maker
 
 
-def make_plain_env(settings: EnvSettings, options: dict[str, Any]) -> Any:
+def make_plain_env(settings: EnvSettings, state: dict[str, Any] | None = None) -> Any:
+    """A Gymnasium environment with its wrappers, whose `state` no longer changes, and none of our preprocessing."""
     family, name = find_family(settings)
     if family.make_gymnasium is None:
         raise UserError(f"rlaunch plays {settings.id} without Gymnasium, so make its environment yourself.")
-    return loaded(family.make_gymnasium)(
-        name, __import__("msgspec").structs.replace(settings, options=settings.options | options)
-    )
+    env = _loaded(family.make_gymnasium)(name, settings)
+    WrapperState([env], state, training=False)
+    return env
 
 
 def make_env(
@@ -68,7 +70,7 @@ def make_env(
     maker = family.make_batch or family.make_game
     if maker is None:
         raise UserError(f"The family '{family.name}' has no maker. Give it `make_game`.")
-    make = loaded(maker)
+    make = _loaded(maker)
     try:
         if family.make_batch:
             env: Env = make(name, settings, seeds, augment, render=render, training=training, state=state)

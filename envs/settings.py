@@ -115,15 +115,3 @@ class EnvSettings(Section, frozen=True):
                 )
             calls.append((f"{match[1]}:{match[2]}", keywords or {}))
         return calls
-
-
-def as_trained(stored: dict[str, Any]) -> dict[str, Any]:
-    """A stored profile whose `env` plays as it did when the profile was stored, where a newer key's default differs."""
-    if not isinstance(env := stored.get("env"), dict):
-        return stored
-    earlier: dict[str, Any] = {}
-    if re.match("(?!procgen:).*:", str(env.get("id"))):  # only users' own environments are read differently now
-        earlier["observations"] = "legacy"
-    if "mario" in str(env.get("id")).casefold():
-        earlier["mario"] = {"emulator": "nes-py"}
-    return stored | {"env": earlier | env}

@@ -1,7 +1,7 @@
 """What users' wrappers hide or learn: the task's own rewards beneath them, and their running statistics."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,24 +35,37 @@ def own_reward_layer(env: Any) -> Any:
     return above[-1].env if above and _inner(above[-1]) is not None else env
 
 
-class StepTap:
-    """Adds up the rewards of one layer's `step`.
+class AfterStep:
+    """Passes each result of a layer's `step` through a function.
 
-    It is no wrapper, since that would hide the layer's attributes from the user's wrapper around it.
+    It is no wrapper, since that would hide the layer's attributes from the user's code around it.
     """
 
-    def __init__(self, layer: Any) -> None:
-        self._layer, self._step, self.total = layer, layer.step, 0.0
+    def __init__(self, layer: Any, function: Callable[[Any], Any]) -> None:
+        self._step, self._function = layer.step, function
         layer.step = self
 
     def __call__(self, action: Any) -> Any:
-        result = self._step(action)
+        return self._function(self._step(action))
+
+
+class OwnRewards:
+    """The sum of the rewards that a layer has given."""
+
+    def __init__(self, layer: Any) -> None:
+        self.total = 0.0
+        AfterStep(layer, self._add)
+
+    def _add(self, result: Any) -> Any:
         reward = result[1]
-        self.total += float(reward) if isinstance(reward, float | int) else float(np.sum(reward))
+        self.total += reward if type(reward) is float else float(np.sum(reward))
         return result
 
-    def remove(self) -> None:
-        self._layer.step = self._step
+    def in_place_of_wrapped(self, result: Any) -> Any:
+        """A step of the outermost wrapper with the task's own reward, and with the wrapper's in its `info`."""
+        observation, wrapped, terminated, truncated, info = result
+        own, self.total = self.total, 0.0
+        return observation, own, terminated, truncated, {**info, "wrapped_reward": wrapped}
 
 
 def _plain(value: Any) -> Any:

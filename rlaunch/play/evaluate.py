@@ -1,22 +1,23 @@
-"""`rlaunch eval`: plays a checkpoint, and writes the scores as JSON."""
+"""Scoring a checkpoint: for `rlaunch eval`, and during training on Procgen levels that training never sees."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import msgspec
 import torch
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.intervals import half_width
+from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Episode
 from rlaunch.envs.families import find_family, normalised_score, protocol_of
 from rlaunch.envs.make import derive_seeds
 from rlaunch.machine.cores import usable_core_count
 from rlaunch.play import goals
-from rlaunch.play.trained import PlayOptions, Trained, prepare_player
+from rlaunch.play.policy import PlayOptions, Trained, prepare_player
+from rlaunch.runs.records import HeldOut
 from rlaunch.train.rollout.player import Player
 
 MAX_BATCH = 10
@@ -24,15 +25,15 @@ DEFAULT_INTERVAL = 1000
 
 
 @torch.inference_mode()
-def play_quotas(player: Player, count: int) -> list[Episode]:
-    """Each game owes a fixed number of episodes. Taking the first `count` to end would favour short ones."""
+def play_episodes(player: Player, count: int) -> list[Episode]:
+    """Each environment plays a fixed number of episodes. Taking the first `count` to end would favour short ones."""
     batch = len(player.env.envs)
-    owed = [len(range(slot, count, batch)) for slot in range(batch)]
+    left = [len(range(slot, count, batch)) for slot in range(batch)]
     episodes = []
-    while any(owed):
+    while any(left):
         for episode in player.step(player.choose()).episodes:
-            if owed[episode.slot]:
-                owed[episode.slot] -= 1
+            if left[episode.slot]:
+                left[episode.slot] -= 1
                 episodes.append(episode)
     return sorted(episodes, key=lambda episode: episode.slot)
 
@@ -48,8 +49,8 @@ def score(
     with closing(player.env):
         if goal_filter:
             goals.filter_goals(player.agent, goal_filter)
-        episodes = play_quotas(player, count)
-    returns = [episode.score for episode in episodes]
+        episodes = play_episodes(player, count)
+    returns = [float(episode.score) for episode in episodes]
     mean, half = fmean(returns), half_width(returns)
     return {
         "episodes": len(returns),
@@ -86,9 +87,9 @@ def _score_other_goals(trained: Trained, options: PlayOptions, count: int) -> di
     return score(trained, count, options.seed, goal_filter=other) | {"goals": options.goals, "own_goals": own}
 
 
-def main(path: str, encoded_options: str) -> None:
-    run, options = prepare_player(path, encoded_options)
-    assert options.episodes and options.output
+def evaluate(path: str, given: dict[str, Any]) -> dict[str, Any]:
+    run, options = prepare_player(path, given)
+    assert options.episodes
     trained = Trained(run, options)
     if options.start_levels:
         result = _score_intervals(trained, options, options.episodes)
@@ -96,12 +97,31 @@ def main(path: str, encoded_options: str) -> None:
         result = _score_other_goals(trained, options, options.episodes)
     else:
         result = score(trained, options.episodes, options.seed)
-    result |= {
+    return result | {
         "env_id": trained.env_settings.id,
         "protocol": protocol_of(trained.env_settings),
         "checkpoint": str(trained.path),
         "step": trained.saved.tally.step,
         "seed": options.seed,
         "greedy": options.greedy,
+        "notes": trained.notes,
     }
-    Path(options.output).write_bytes(msgspec.json.encode(result))
+
+
+def main(path: str) -> None:
+    """The `holdout` process of a run, which scores each new checkpoint."""
+    (run, options), scored = prepare_player(path, {}), 0
+    holdout = stored_profile(run).holdout
+    while True:
+        time.sleep(0.5)
+        if max(run.saved_steps(), default=0) in (0, scored):
+            continue
+        try:
+            trained = Trained(run, options)
+        except UserError as error:  # it was replaced by a newer one as we read it
+            print(error)
+            continue
+        scored = trained.saved.tally.step
+        result = score(trained, holdout.episodes, scored, (holdout.start_level, holdout.num_levels))
+        run.held_out.write(HeldOut(scored, result["mean_return"]))
+        print(f"step {scored:,}  held-out return {result['mean_return']:.2f}")

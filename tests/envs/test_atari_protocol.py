@@ -7,7 +7,7 @@ import pytest
 from harness import LEAN
 from PIL import Image
 
-from rlaunch.envs.families import normalised_score, protocol_of
+from rlaunch.envs.families import clips_rewards, normalised_score, protocol_of, unread_keys
 from rlaunch.envs.make import make_env, make_plain_env
 from rlaunch.envs.observations import shrink
 from rlaunch.envs.protocols import RANDOM_AND_HUMAN, atari_roms
@@ -40,7 +40,7 @@ def test_a_frame_is_the_maximum_of_the_last_two_and_any_of_the_18_actions_can_be
 
 def test_the_gymnasium_environment_of_a_trained_policy_has_the_same_frames_and_actions():
     settings = whole_screen("AsteroidsDeterministic-v4", colour=True, max_of_frames=True, full_actions=True)
-    ours, plain = make_env(settings, [0]), make_plain_env(settings, {})
+    ours, plain = make_env(settings, [0]), make_plain_env(settings)
     plain.reset()
     for action in range(18):
         assert np.array_equal(ours.step([action]).observations[0], ours.observer.frame(plain.step(action)[0]))
@@ -103,3 +103,27 @@ def test_staggered_games_get_out_of_step_and_report_only_whole_episodes(training
     for slot, first in enumerate(first_cuts):
         assert [count for count, step in enumerate(steps, 1) if step.truncated[slot]] == list(range(first, 20, 10))
     assert [episode.length for step in steps for episode in step.episodes] == [10] * 4
+
+
+@pytest.mark.parametrize(
+    ("game", "rows", "seen"),
+    [
+        ("Pong", None, (0, 210)),
+        ("Pong", "pong-playfield", (34, 194)),
+        ("MsPacman", "pong-playfield", (0, 210)),
+        ("AirRaid", None, (0, 250)),
+    ],
+)
+def test_a_screen_is_cropped_only_on_request_and_pongs_crop_stays_with_pong(game, rows, seen):
+    env = make_env(EnvSettings(f"ALE/{game}-v5", atari_rows=rows, frames=1), [0])
+    screen = env.envs[0]._ale.getScreenGrayscale()
+    assert np.array_equal(env.observations[0], shrink(Image.fromarray(screen[slice(*seen)]), (42, 42)))
+    assert seen == (34, 194) or len(screen) == seen[1]
+
+
+def test_only_atari_clips_rewards_and_reads_its_protocol():
+    pong = EnvSettings("PongDeterministic-v4")
+    assert clips_rewards(pong) and not {"atari", "atari_rows", "size"} & unread_keys(pong).keys()
+    for other in map(EnvSettings, ("CartPole-v1", "mine:Task", "doom-dense", "mario-1-1", "coinrun", "Hopper-v5")):
+        assert not clips_rewards(other) and {"atari", "atari_rows"} <= unread_keys(other).keys()
+    assert "size" in unread_keys(EnvSettings("CartPole-v1")) and "size" not in unread_keys(EnvSettings("mine:Task"))

@@ -17,7 +17,8 @@ from rlaunch.common.errors import UserError
 from rlaunch.envs.augment import make_augmenter, robot_columns
 from rlaunch.envs.make import make_env
 from rlaunch.envs.protocols import PROCGEN_SCORES
-from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings, as_trained
+from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings
+from rlaunch.runs import migrations
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.rollout.visits import VisitKeeper
 
@@ -111,9 +112,11 @@ def test_a_game_stepped_alone_gives_the_frames_and_rewards_that_it_gives_in_a_ba
 
 
 def test_a_stored_mario_run_keeps_its_emulator():
-    assert as_trained({"env": {"id": "SuperMarioBros-1-2-v0"}})["env"]["mario"] == {"emulator": "nes-py"}
-    newer = {"env": {"id": "mario-1-1", "mario": {"emulator": "stable-retro"}}}
-    assert as_trained(newer) == newer
+    def emulator(**env):
+        return migrations.profile({"version": 1, "env": env})["env"]["mario"]["emulator"]
+
+    assert emulator(id="SuperMarioBros-1-2-v0") == "nes-py"
+    assert emulator(id="mario-1-1", mario={"emulator": "stable-retro"}) == "stable-retro"
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

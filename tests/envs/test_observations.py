@@ -13,7 +13,8 @@ from rlaunch.common.errors import UserError
 from rlaunch.config.load import load_profile, locate, parse_assignment
 from rlaunch.envs.base import Part
 from rlaunch.envs.make import make_env, survey
-from rlaunch.envs.settings import EnvSettings, as_trained
+from rlaunch.envs.settings import EnvSettings
+from rlaunch.runs import migrations
 
 RED, GREEN = (200, 0, 0), (0, 102, 0)  # equally bright
 
@@ -112,12 +113,14 @@ def test_minigrid_needs_no_wrapper():
 
 
 def test_a_stored_run_keeps_seeing_what_it_was_trained_on(make):
-    treatment = as_trained({"env": {"id": "theirs:make"}})["env"]["observations"]
+    def stored(**env):
+        return migrations.profile({"version": 1, "env": env})["env"].get("observations", "auto")
+
+    treatment = stored(id="theirs:make")
     planes = np.full((8, 8, 2), (2, 7), np.uint8)
     env = make(lambda: Shows(Box(0, 9, (8, 8, 2), np.uint8), [planes]), observations=treatment)
     assert env.spaces.shape == (42, 42, 2) and env.spaces.parts == () and (env.observations == 4).all()
-    for unchanged in ({"id": "CartPole-v1"}, {"id": "theirs:make", "observations": "auto"}):
-        assert as_trained({"env": unchanged})["env"] == unchanged
+    assert stored(id="CartPole-v1") == stored(id="theirs:make", observations="auto") == "auto"
 
 
 def test_wrappers_apply_in_order_with_keywords_as_people_type_them():
@@ -187,3 +190,56 @@ def test_old_gym_environments_play_or_the_error_names_gym(make):
 
     with pytest.raises(UserError, match="old gym package"):
         make(lambda: HalfMoved(Box(0, 1, (1,)))).step([0])
+
+
+class ParallelEnv:
+    """As PettingZoo's, whose spaces are functions of an agent."""
+
+    def observation_space(self, agent):
+        return Box(0, 1, (1,))
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None):
+        return {"left": np.zeros(1), "right": np.zeros(1)}, {}
+
+    def step(self, actions):
+        return self.reset()[0], {"left": 2, "right": -2}, {}, {}, {}
+
+
+class LeftOnly(Shows):
+    def __init__(self, both):
+        super().__init__(both.observation_space("left"))
+        self.both = both
+
+    def step(self, action):
+        observations, rewards, *_ = self.both.step({"left": action, "right": 0})
+        return observations["left"], rewards["left"], True, False, {}
+
+
+class TwoRewards(Shows):
+    def step(self, action):
+        return self.reset()[0], [1.0, 2.0], [False, False], False, {}
+
+
+@pytest.mark.parametrize("wrappers", [(), ("gymnasium.wrappers:TimeAwareObservation",)])
+@pytest.mark.parametrize(
+    ("factory", "kind"),
+    [
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "a vector environment"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 1, vectorization_mode="sync"), "a vector environment"),
+        (ParallelEnv, "a multi-agent environment"),
+    ],
+)
+def test_what_is_no_environment_for_one_agent_is_named_in_one_line(make, factory, kind, wrappers):
+    with pytest.raises(UserError, match=f"'theirs:make' gives {kind}") as refusal:
+        make(factory, wrappers=wrappers)
+    assert "\n" not in str(refusal.value)
+
+
+def test_several_rewards_are_named_and_a_wrapper_can_make_one_agents_task_of_several(make, monkeypatch):
+    with pytest.raises(UserError, match="multi-agent or multi-objective"):
+        make(lambda: TwoRewards(Box(0, 1, (1,)))).step([0])
+    monkeypatch.setattr(gymnasium, "LeftOnly", LeftOnly, raising=False)
+    assert make(ParallelEnv, wrappers=("gymnasium:LeftOnly",)).step([0]).episodes[0].score == 2

@@ -1,18 +1,20 @@
 """Scoring and watching a trained agent."""
 
 import shutil
+import signal
 
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from harness import LEAN, RLAUNCH, eventually
+from checkpoints import rewrite, run_from_elsewhere
+from harness import LEAN, RLAUNCH, eventually, is_running
 from PIL import Image
 
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.batch import Env, Game
 from rlaunch.launch.executors.tmux_server import TmuxServer
-from rlaunch.play.evaluate import play_quotas
+from rlaunch.play.evaluate import play_episodes
 from rlaunch.train.rollout.player import Player
 
 pytestmark = pytest.mark.xdist_group("judging")
@@ -53,7 +55,7 @@ def test_eval_does_not_favour_short_episodes():
             return np.zeros(1, np.float32), 1.0, self.time == self.length, False
 
     env = Env([Lasts(1), Lasts(20)], frames=1)
-    episodes = play_quotas(Player(make_agent(env.spaces, AgentSettings()), env, seed=0), 4)
+    episodes = play_episodes(Player(make_agent(env.spaces, AgentSettings()), env, seed=0), 4)
     assert [episode.score for episode in episodes] == [1, 1, 20, 20]
 
 
@@ -62,6 +64,30 @@ def test_watch_writes_videos_with_no_display(swept):
         swept.run("watch", "s-1", "--video", name, "--max-steps", 12, env={"DISPLAY": None})
     assert imageio_ffmpeg.count_frames_and_secs(swept.folder / "a.mp4")[0] == 12
     assert Image.open(swept.folder / "a.gif").n_frames > 5
+
+
+WITH_A_SIMULATOR = """
+import os, pathlib, subprocess, time
+def make():
+    simulator = subprocess.Popen(["sleep", "600"])
+    pathlib.Path("pids.new").write_text(f"{os.getpid()} {simulator.pid}")
+    os.rename("pids.new", "pids")
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "number"), [(["eval"], signal.SIGKILL), (["watch", "--video", "a.mp4"], signal.SIGTERM)]
+)
+def test_a_killed_command_leaves_neither_the_player_nor_its_children(cli, command, number):
+    run = run_from_elsewhere(cli.folder / "run", "cartpole-a3c")
+    rewrite(run.checkpoint(1), env={"id": "simulated:make"})
+    cli.write("simulated.py", WITH_A_SIMULATOR)
+    process = cli.spawn(*command, run.path)
+    pids = cli.read("pids").split()
+    process.send_signal(number)
+    eventually(lambda: not any(is_running(int(pid)) for pid in pids))
+    assert not (cli.folder / "a.mp4").exists()
 
 
 def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):

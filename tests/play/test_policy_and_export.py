@@ -15,20 +15,24 @@ from rlaunch.api import load_policy
 from rlaunch.common.errors import UserError
 from rlaunch.envs.augment import ROBOT_COLOURS, make_augmenter
 from rlaunch.envs.observations import ImageReader
-from rlaunch.play.export import open_session, to_onnx
-from rlaunch.play.preprocessing import Part, recenter
-from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.envs.wrappers import AfterStep
+from rlaunch.play.export import Part, open_session, recenter, to_onnx
+from rlaunch.play.policy import PlayOptions, Trained
 
 
 class Everything(gymnasium.Env):
-    """Every kind of observation at once. The reward is the action, and so tells whether it was the same."""
+    """Every kind of observation at once. The reward grows with the action, and so tells whether it was the same."""
 
     def __init__(self, actions="box"):
         self.observation_space = spaces.Dict(
             camera=spaces.Box(0, 255, (3, 50, 60), np.uint8), board=spaces.Box(-1, 3, (4, 4), np.int8),
             more=spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-1, 1, (2,), np.float64)]), text=spaces.Text(5),
         )  # fmt: skip
-        kinds = {"box": spaces.Box(2, 9, (2, 1)), "choices": spaces.MultiDiscrete([3, 4], start=[1, 0])}
+        kinds = {
+            "box": spaces.Box(-0.1, 0.3, (2, 1), np.float64),
+            "choices": spaces.MultiDiscrete([3, 4], start=[1, 0]),
+            "one": spaces.Discrete(3, start=2),
+        }
         self.action_space = kinds[actions]
 
     def reset(self, seed=None, options=None):
@@ -40,14 +44,14 @@ class Everything(gymnasium.Env):
     def step(self, action):
         assert action in self.action_space
         self.time += 1
-        return self.observation_space.sample(), float(action.sum()), self.time == 12, False, {}
+        return self.observation_space.sample(), float(np.sum(action)) * self.time / 50, self.time == 12, False, {}
 
 
 gymnasium.register("Everything-v0", Everything)
 STEPS = 30
 CASES = {
     "feudal on Pong's pixels": ["pong-feudal"],
-    "r2d2, which reads rewards": ["cartpole-r2d2"],
+    "r2d2, which reads rewards": ["cartpole-r2d2", "env.id=Everything-v0", "env.options.actions=one"],
     "ppo on a Dict, with Box actions": [
         "cartpole-ppo", "env.id=Everything-v0", "env.colour=true", "env.frames=3", "agent.normalise=running",
     ],
@@ -96,6 +100,11 @@ def test_load_policy_and_onnxruntime_play_step_for_step_as_eval_does(case, tmp_p
         return action[()], outputs
 
     assert in_a_plain_loop(policy.make_env(), kept.clear, act) == pytest.approx(expected, abs=1e-3)
+    if case.startswith("ppo"):  # its environment asserts that each action is within bounds that float32 cannot hold
+        graph, model = to_onnx(policy, sample=True)
+        session = open_session(model)
+        rewards = in_a_plain_loop(policy.make_env(), kept.clear, act)[:, -1]
+        assert len(set(rewards)) > STEPS / 2
     assert str(tmp_path.parent).encode() not in model and b"site-packages" not in model
 
 
@@ -115,6 +124,39 @@ def test_the_command_writes_a_file_that_samples_as_the_policy_does(cli):
     for actions in (ours, theirs):  # onnxruntime's are unseeded, and 0.04 is eleven standard errors of theirs
         assert np.bincount(actions) / len(actions) == pytest.approx(chances, abs=0.04)
     assert ".onnx" in cli.refused("export", run.path, "-o", "a.pt")
+    cli.write("policy.onnx", "another run's")
+    assert "-o policy.onnx" in cli.refused("export", run.path)
+
+
+def test_r2d2_is_never_given_a_reward_that_it_did_not_earn(tmp_path):
+    shaped = "env.wrappers=[{'gymnasium.wrappers:ClipReward': {max_reward: 0.1}}]"
+    run = run_from_elsewhere(tmp_path / "run", *CASES["r2d2, which reads rewards"], shaped)
+    policy, expected = load_policy(run.path), as_eval_plays(run)
+    played = loaded_policy_plays(policy)
+    assert played[:, :-1] == pytest.approx(expected[:, :-1], abs=1e-4)
+    assert played[:, -1].max() > 0.4 and expected[:, -1].max() < 0.11, "the user's loop gets the task's own rewards"
+    observation = Everything().reset()[0]
+    policy.reset()
+    policy.act(observation)
+    with pytest.raises(UserError, match="reward=reward"):
+        policy.act(observation)
+    policy.act(observation, reward=0.1)
+
+
+def test_a_loaded_policy_forgets_at_a_lost_life_as_it_does_in_eval(tmp_path, monkeypatch):
+    run = run_from_elsewhere(
+        tmp_path / "run",
+        "pong-a3c",
+        "env.id=MsPacmanDeterministic-v4",
+        "env.atari.life_signal=true",
+        "env.atari.noop_starts=1",
+    )
+    policy = load_policy(run.path)
+    env, lives = policy.make_env(), []
+    AfterStep(env, lambda result: lives.append(result[4]["lives"]) or result)
+    monkeypatch.setitem(globals(), "STEPS", 400)
+    played = in_a_plain_loop(env, policy.reset, lambda seen, _: (policy.act(seen, True), policy.outputs))
+    assert len(set(lives)) > 1 and played == pytest.approx(as_eval_plays(run), abs=1e-3)
 
 
 def test_wrappers_stay_with_the_environment_and_loading_disturbs_no_generator(tmp_path):

@@ -8,7 +8,7 @@ from checkpoints import rewrite, run_from_elsewhere
 
 from rlaunch.common.errors import UserError
 from rlaunch.play.evaluate import score
-from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.play.policy import PlayOptions, Trained
 from rlaunch.runs.rundir import RunDir
 
 OWN_CODE = """
@@ -98,7 +98,7 @@ def test_trust_or_naming_the_environment_lets_a_function_be_called(run):
 
 
 def test_a_foreign_checkpoint_gains_no_trust_from_the_run_that_plays_it(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlaunch.play.trained.is_trusted", lambda candidate: candidate.path == run.path)
+    monkeypatch.setattr("rlaunch.play.policy.is_trusted", lambda candidate: candidate.path == run.path)
     rewrite(run.checkpoint(1), env={"id": "gymnasium:make", "options": {"id": "CartPole-v1"}})
     assert play(run) == [3]
     for place in (tmp_path / "download.pt", run.inherited_checkpoint):

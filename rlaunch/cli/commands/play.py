@@ -1,10 +1,8 @@
-"""`rlaunch eval` and `rlaunch watch`."""
+"""`rlaunch eval`, `watch` and `export`. Each has the run's interpreter do the playing."""
 
 import json
 import os
-import subprocess
 import sys
-import tempfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +10,21 @@ from typing import Annotated, Any
 import typer
 
 from rlaunch.cli import options, output, subject
-from rlaunch.common.errors import UserError
-from rlaunch.runs.rundir import RunDir
+from rlaunch.cli.views import evaluation as evaluation_view
+from rlaunch.common.errors import RunError, UserError
+from rlaunch.config.placeholders import overlay
+from rlaunch.config.stored import stored_profile
+from rlaunch.launch.agent_packages import AGENT_PACKAGES, require_modules
+from rlaunch.machine.conda import with_conda
+from rlaunch.machine.python import NoAnswerError, ask, choose_python, module_argv
+from rlaunch.results import export as pictures
+from rlaunch.results import levels
+from rlaunch.runs.trust import is_trusted
 
-MaxSteps = Annotated[int | None, typer.Option(min=1, help="Cut each episode off after this many steps.")]
+EXPORT_MODULES = ["onnx", "onnxscript", "onnxruntime"]
+DEFAULT_EXPORT = Path("policy.onnx")
+
+MaxSteps = Annotated[int | None, typer.Option(min=1, help="Truncate each episode after this many steps.")]
 
 
 class Goals(StrEnum):
@@ -23,54 +32,61 @@ class Goals(StrEnum):
     SHUFFLED = "shuffled"
 
 
-def player_command(
-    run: RunDir, module: str, python: str | None, trust: bool, **play: Any
-) -> tuple[list[str], dict[str, str]]:
-    """With the interpreter and variables of a trusted run, where that interpreter still exists."""
-    from rlaunch.config.placeholders import overlay
-    from rlaunch.config.stored import stored_profile
-    from rlaunch.launch.agent_packages import AGENT_PACKAGES, require_modules
-    from rlaunch.machine.conda import with_conda
-    from rlaunch.machine.python import choose_python, module_argv
-    from rlaunch.runs.trust import is_trusted
+class Player:
+    """The interpreter that plays a run's checkpoint: a trusted run's own, with its variables, if it still exists."""
 
-    profile = stored_profile(run, with_environ=os.access(run.profile_environ.path, os.R_OK))
-    if not profile.built_in:
-        raise UserError(f"{run.path.name} ran your own scripts, whose checkpoints rlaunch cannot play.")
-    is_own = trust or is_trusted(run)
-    if python is None:
-        python = profile.python if is_own and os.path.exists(profile.python or "") else sys.executable
-    python = choose_python(python, os.environ)
-    environ = overlay(with_conda(python, os.environ), profile.environ if is_own else {}, {"run_dir": str(run.path)})
-    require_modules("Playing a checkpoint", python, environ, list(AGENT_PACKAGES), None)
-    given = json.dumps({name: value for name, value in play.items() if value is not None} | {"trust": trust})
-    return module_argv(python, module, str(run.path), given), environ
+    def __init__(self, name: str | None, python: str | None, trust: bool, **given: Any) -> None:
+        run = subject.best_run(name)
+        profile = stored_profile(run, with_environ=os.access(run.profile_environ.path, os.R_OK))
+        if not profile.built_in:
+            raise UserError(f"{run.path.name} ran your own scripts, whose checkpoints rlaunch cannot play.")
+        is_own = trust or is_trusted(run)
+        if python is None:
+            python = profile.python if is_own and os.path.exists(profile.python or "") else sys.executable
+        self.python, self.path = choose_python(python, os.environ), str(run.path)
+        variables = profile.environ if is_own else {}
+        self.environ = overlay(with_conda(self.python, os.environ), variables, {"run_dir": str(run.output)})
+        self.given = {key: value for key, value in given.items() if value is not None} | {"trust": trust}
+        require_modules("Playing a checkpoint", self.python, self.environ, list(AGENT_PACKAGES), None)
+
+    def ask(self, activity: str, function: str, *arguments: Any) -> Any:
+        function = f"rlaunch.play.{function}"
+        try:
+            with output.console(stderr=True).status(activity):
+                answer = ask(
+                    self.python, function, self.path, self.given, *arguments, environ=self.environ, timeout=None
+                )
+        except NoAnswerError as error:
+            raise RunError("\n".join([f"{activity} failed:", *error.lines])) from None
+        for note in answer.pop("notes") if isinstance(answer, dict) else []:
+            output.note(note)
+        return answer
 
 
-def run_player(argv: list[str], environ: dict[str, str], activity: str) -> None:
-    with output.console(stderr=True).status(activity):
-        # Whatever an environment prints must not get into the JSON.
-        done = subprocess.run(argv, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    chatter = done.stdout.decode(errors="replace").strip()
-    if done.returncode:
-        output.fail(chatter.removeprefix("error: "), 2 if done.returncode == 2 else 1)
-    if chatter:
-        output.note(chatter)
+def _file_to_write(flag: str, path: Path, *suffixes: str) -> Path:
+    path = path.expanduser().absolute()
+    if path.suffix.lower() not in suffixes:
+        raise UserError(f"{flag}: end the file's name in {' or '.join(suffixes)}.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UserError(f"{flag}: cannot write {path}. Make its folder, or choose another.")
+    return path
 
 
 def evaluate(
     run: options.Run = None,
-    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes.")] = 10,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes to play.")] = 10,
     seed: options.Seed = 0,
     checkpoint: options.Checkpoint = "latest",
     greedy: options.Greedy = False,
     env_id: options.EnvId = None,
     max_steps: MaxSteps = None,
     start_levels: Annotated[
-        str | None, typer.Option(metavar="100,1000", help="Procgen: also test on the levels from each of these.")
+        str | None,
+        typer.Option(metavar="100,1000", help="Procgen: also test on the levels that begin at each of these."),
     ] = None,
     num_levels: Annotated[
-        int | None, typer.Option(min=1, max=2**30, help="Levels in each. Default: as many as were trained on.")
+        int | None,
+        typer.Option(min=1, max=2**30, help="How many levels each test has. Default: as many as in training."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Also draw those tests to a file.")] = None,
     goals: Annotated[
@@ -90,24 +106,17 @@ def evaluate(
       rlaunch eval pong-feudal --goals constant
       rlaunch eval fruitbot-augment --start-levels 100,1000,5000 --episodes 100 --plot gap.png
     """
-    from rlaunch.cli.views import evaluation as evaluation_view
-    from rlaunch.results import export, levels
-
     if start_levels is None and (plot or num_levels):
         raise UserError("--plot and --num-levels go with --start-levels. Add it, such as --start-levels 100,1000.")
     if goals and start_levels is not None:
         raise UserError("--goals and --start-levels are separate tests. Give one of them.")
     if plot:
-        export.check_picture_name(plot)
+        pictures.check_picture_name(plot)
     starts = None if start_levels is None else levels.parse_start_levels(start_levels)
-    with tempfile.NamedTemporaryFile(prefix="rlaunch-eval-") as answer:
-        argv, environ = player_command(
-            subject.best_run(run), "rlaunch.play.evaluate", python, trust, episodes=episodes, seed=seed,
-            checkpoint=checkpoint, greedy=greedy, env_id=env_id, max_steps=max_steps, output=answer.name,
-            start_levels=starts, num_levels=num_levels, goals=goals,
-        )  # fmt: skip
-        run_player(argv, environ, f"Playing {episodes} episodes")
-        result = json.load(answer)
+    result = Player(
+        run, python, trust, episodes=episodes, seed=seed, checkpoint=checkpoint, greedy=greedy, env_id=env_id,
+        max_steps=max_steps, start_levels=starts, num_levels=num_levels, goals=goals,
+    ).ask(f"Playing {episodes} episodes", "evaluate:evaluate")  # fmt: skip
     if plot:
         levels.write_plot(result, plot.expanduser())
     output.print_json(result) if as_json else evaluation_view.show(result)
@@ -115,14 +124,16 @@ def evaluate(
 
 def watch(
     run: options.Run = None,
-    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif instead.")] = None,
-    episodes: Annotated[int | None, typer.Option(min=1, help="Default: until q; 1 for a file or pipe.")] = None,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an .mp4 or .gif file instead.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, help="How many. Default: until q is pressed, or one for a file or a pipe.")
+    ] = None,
     seed: options.Seed = 0,
     checkpoint: options.Checkpoint = "latest",
     greedy: options.Greedy = False,
     env_id: options.EnvId = None,
     max_steps: MaxSteps = None,
-    fps: Annotated[float, typer.Option(min=0.1, max=1000, help="Steps shown each second.")] = 15,
+    fps: Annotated[float, typer.Option(min=0.1, max=1000, help="How many steps are shown each second.")] = 15,
     python: options.Python = None,
     trust: options.Trust = False,
 ) -> None:
@@ -133,14 +144,50 @@ def watch(
       rlaunch watch pong-feudal
       rlaunch watch pong-feudal --video pong.mp4
     """
-    video = options.absolute(video)
-    if video and video.suffix.lower() not in (".mp4", ".gif"):
-        raise UserError("--video: end the file's name in .mp4 or .gif.")
-    if video and (video.is_dir() or not os.access(video.parent, os.W_OK)):
-        raise UserError(f"--video: cannot write {video}. Make its folder, or choose another.")
-    argv, environ = player_command(
-        subject.best_run(run), "rlaunch.play.watch", python, trust, seed=seed, checkpoint=checkpoint,
-        episodes=episodes or (1 if video or not sys.stdout.isatty() else None), greedy=greedy, env_id=env_id,
-        max_steps=max_steps, fps=fps, output=video and str(video),
+    video = video and _file_to_write("--video", video, ".mp4", ".gif")
+    on_screen = not video and sys.stdout.isatty()
+    player = Player(
+        run, python, trust, seed=seed, checkpoint=checkpoint, episodes=episodes or (None if on_screen else 1),
+        greedy=greedy, env_id=env_id, max_steps=max_steps,
     )  # fmt: skip
-    os.execve(argv[0], argv, environ)
+    if video:
+        is_whole = player.ask("Recording", "watch:record", str(video), fps)
+        print(
+            f"Wrote {video}."
+            + " It holds only the first frames, since a GIF is built in memory: try .mp4." * (not is_whole)
+        )
+    elif on_screen:
+        from rlaunch.cli.views.playback import play_in_terminal  # which imports Textual
+
+        argv = module_argv(player.python, "rlaunch.play.watch", player.path, json.dumps(player.given))
+        play_in_terminal(argv, player.environ, fps)
+    else:
+        print(*player.ask("Playing", "watch:last_pictures"), sep="\n")
+
+
+def export(
+    run: options.Run = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.onnx", help="The file to write. Default: policy.onnx."),
+    ] = None,
+    checkpoint: options.Checkpoint = "latest",
+    sample: Annotated[bool, typer.Option("--sample", help="Draw actions as eval does, not the likeliest.")] = False,
+    python: options.Python = None,
+    trust: options.Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write the policy, with its preprocessing and its memory, as an ONNX file.
+
+    \b
+    Examples:
+      rlaunch export pendulum-ppo -o policy.onnx
+      rlaunch export pong-feudal --checkpoint best --sample -o pong.onnx
+    """
+    if file is None and DEFAULT_EXPORT.exists():
+        raise UserError(f"{DEFAULT_EXPORT} exists. Name another file with -o, or replace it with -o {DEFAULT_EXPORT}.")
+    file = _file_to_write("--output", file or DEFAULT_EXPORT, ".onnx")
+    player = Player(run, python, trust, checkpoint=checkpoint, greedy=not sample)
+    require_modules("Exporting", player.python, player.environ, EXPORT_MODULES, None)
+    result = player.ask("Exporting", "export:export", str(file))
+    output.print_json(result) if as_json else evaluation_view.show_export(result)

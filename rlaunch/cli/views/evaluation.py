@@ -1,4 +1,4 @@
-"""What `rlaunch eval` prints."""
+"""What `rlaunch eval` and `export` print."""
 
 from typing import Any
 
@@ -46,3 +46,17 @@ def show(result: dict[str, Any]) -> None:
         print(f"That is with {result['goals']} goals. With its manager's own, it scores {_mean(result['own_goals'])}.")
     if "intervals" in result:
         _show_intervals(result)
+
+
+def show_export(result: dict[str, Any]) -> None:
+    print(f"Wrote {result['file']}: the policy of step {result['step']:,} for {result['env_id']}.")
+    for side in ("inputs", "outputs"):
+        arrays = (f"{name} {facts['type']}{facts['shape']}" for name, facts in result[side].items())
+        print(f"  {side:8}{', '.join(arrays)}")
+    print("Begin each episode with a `state` of zeros, and then pass `next_state` back in.")
+    if result["wrappers"]:
+        print("The file does not hold the run's env.wrappers, so put them around your environment.")
+    if names := ", ".join(result["wrappers_with_state"]):
+        print(f"Give {names} the statistics in the file's metadata `wrapper_state`, as policy.make_env() does.")
+    difference, steps = result["largest_difference"], result["checked_steps"]
+    print(f"Over {steps} steps, onnxruntime's outputs were within {difference:.1g} of torch's.")

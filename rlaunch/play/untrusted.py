@@ -1,4 +1,4 @@
-"""A checkpoint from elsewhere may name any module and function. This lets through only what plays a game.
+"""A checkpoint from elsewhere may name any module and function. This lets through only what playing needs.
 
 That is an agent, environment or wrapper class, a registered id, or code in the user's own folder.
 """
@@ -54,7 +54,7 @@ def _environment_classes() -> tuple[type, ...]:
     return tuple(sys.modules[name].Env for name in ("gymnasium", "gym") if name in sys.modules)
 
 
-class Vetting:
+class CodeCheck:
     def __init__(self, run: RunDir, way_out: str) -> None:
         self._run, self._way_out = run.path.resolve(), way_out
 
@@ -111,9 +111,9 @@ class Vetting:
             raise self._refusal(f"write files through {reference!r}")
         self._keywords(reference, keywords)
 
-    def _game(self, name: str, options: dict[str, Any]) -> None:
+    def _environment(self, name: str, options: dict[str, Any]) -> None:
         if ":" in name:
-            from rlaunch.envs.gym import named_factory
+            from rlaunch.envs.gym import named_factory  # a family of the user's own may come without Gymnasium
 
             self._import(name.rpartition(":")[0])
             if (factory := named_factory(name)) is not None:
@@ -129,7 +129,7 @@ class Vetting:
         if env.family and not isinstance(self._find(env.family), Family):
             raise self._refusal(f"use {env.family!r}, which is no family of environments")
         if env.options or not user_chose_id:
-            self._game(find_family(env)[1], env.options)
+            self._environment(find_family(env)[1], env.options)
         for reference, keywords in env.wrapper_calls():
             wrapper = self._find(reference)
             self._call(reference, wrapper, _environment_classes(), keywords)
