@@ -159,9 +159,3 @@ class Step(NamedTuple):
     truncated: Array
     episodes: list[Episode]
     final_observations: Mapping[int, Array] = {}  # by slot, the last one of each episode that was truncated
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name not in ("Env", "Game"):
-        raise AttributeError(name)
-    return getattr(__import__("rlaunch.envs.batch").envs.batch, name)

@@ -99,7 +99,6 @@ class Env:
         augment: Callable[[Array], Array] | None = None,
     ) -> None:
         self.envs, self._max_steps, self._augment = envs, max_steps, augment
-        self.games = envs  # TEMPORARY
         first = [env.reset() for env in envs]
         self.frame_shape, self._width = first[0].shape, first[0].shape[-1]
         self.observer = observer = envs[0].observer

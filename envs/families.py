@@ -15,7 +15,7 @@ from msgspec import Struct
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.envs import protocols
-from rlaunch.envs.protocols import PROCGEN_SCORES as PROCGEN_SCORES
+from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import EnvSettings
 
 MIB = 2**20
@@ -86,8 +86,6 @@ class Family:
     reference_scores: Callable[[str, EnvSettings], tuple[float, float] | None] | None = None
     # The rules that a score was earned under, in words. With it, the reference scores are taken as a human's.
     protocol: Callable[[EnvSettings], str] | None = None
-    crops: bool = False  # TEMPORARY
-    similar_rewards: bool = True  # TEMPORARY
 
     @property
     def has_levels(self) -> bool:
@@ -149,7 +147,7 @@ FAMILIES = (
     ),
     Family(
         name="gymnasium", parse=str, make_batch=_GYM_BATCH, make_gymnasium=_GYM_ENV, keys=_GYM_KEYS,
-        packages=("gymnasium",), similar_rewards=False,
+        packages=("gymnasium",),
     ),
 )  # fmt: skip
 

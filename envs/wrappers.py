@@ -135,7 +135,9 @@ class WrapperState:
             layer.load_state_dict(state)
         else:
             for name, rms in _statistics(layer).items():
-                if np.shape(state[name]["mean"]) == np.shape(rms.mean):  # else the agent refuses this environment
+                if name in state and np.shape(state[name]["mean"]) == np.shape(
+                    rms.mean
+                ):  # else the agent refuses this environment
                     vars(rms).update({moment: state[name][moment] for moment in _MOMENTS})
         if not training:
             layer.update_running_mean = False

@@ -9,15 +9,15 @@ import sysconfig
 import time
 from pathlib import Path
 
-from rlaunch.common.children import dies_with_us
+from rlaunch.common.children import tied
 from rlaunch.common.errors import RunError, UserError
-from rlaunch.doctor.interpreter import pip
+from rlaunch.doctor.machine import pip
 from rlaunch.launch.executors import executor_for
 from rlaunch.runs.records import TraceRequest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import ProcessStatus, is_live, read_status
 
-TRACE_MARGIN_SECONDS = 120
+MARGIN_SECONDS = 120
 
 
 def _running(run: RunDir, name: str) -> ProcessStatus:
@@ -34,7 +34,7 @@ def record_torch_trace(run: RunDir, name: str, seconds: int, path: Path | None) 
     path, deadline = path or run.torch_trace(name, time.strftime("%Y%m%d-%H%M%S")), time.monotonic() + seconds
     run.trace_request.write(TraceRequest(seconds, str(path)))
     while run.trace_request.path.exists():
-        if time.monotonic() > deadline + TRACE_MARGIN_SECONDS or not is_live(run):
+        if time.monotonic() > deadline + MARGIN_SECONDS or not is_live(run):
             run.trace_request.remove()
             raise RunError("The learner made no update to trace. Try again once it has begun to learn.")
         time.sleep(0.2)
@@ -53,9 +53,13 @@ def record_flame_graph(run: RunDir, name: str, seconds: int, path: Path | None) 
     command = [py_spy, "record", "--nonblocking", "--idle", "--duration", str(seconds), "--format", "flamegraph"]
     command += ["--output", str(path), "--pid", str(process.pid)]
     command = executor_for(run.manifest().mode).beside(run, process.node, command)
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", preexec_fn=dies_with_us())
-    if done.returncode:
-        complaint = done.stderr.strip().partition("\n")[0]
+    with tied(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as sampler:
+        try:
+            printed = sampler.communicate(timeout=seconds + MARGIN_SECONDS)[1]
+        except subprocess.TimeoutExpired:
+            raise RunError(f"py-spy did not finish within {seconds + MARGIN_SECONDS} s. Try fewer --seconds.") from None
+    if sampler.returncode:
+        complaint = printed.decode(errors="replace").strip().partition("\n")[0]
         hint = "It needs a Python process that you may trace"
         raise RunError(f"py-spy failed: {complaint}\n{hint}; with rights: sudo {shlex.join(command)}")
     return path

@@ -18,7 +18,7 @@ from rlaunch.machine.cores import usable_core_count
 from rlaunch.play import goals
 from rlaunch.play.policy import PlayOptions, Trained, prepare_player
 from rlaunch.runs.records import HeldOut
-from rlaunch.train.rollout.player import Player
+from rlaunch.train.player import Player
 
 MAX_BATCH = 10
 DEFAULT_INTERVAL = 1000

@@ -8,8 +8,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, normalize
 
-from rlaunch.algos.agent import Agent, State
+from rlaunch.algos.agent import Agent
 from rlaunch.algos.feudal import FeUdal, FeudalState
+from rlaunch.algos.rollout import State
 from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array
 from rlaunch.envs.batch import Env

@@ -29,7 +29,7 @@ from rlaunch.runs.checkpoints import newest_sound
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.trust import is_trusted
 from rlaunch.train import checkpoint
-from rlaunch.train.rollout.player import Choice, Player, Policy, learning_rewards
+from rlaunch.train.player import Choice, Player, Policy, learning_rewards
 
 DEFAULT_MAX_STEPS = 108_000
 
@@ -87,7 +87,7 @@ class Trained:
             self.profile = profile = msgspec.convert(migrations.profile(self.saved.profile), Profile)
         except msgspec.ValidationError as error:
             raise UserError(f"{self.path} has settings that this rlaunch cannot read: {str(error)!r}.") from None
-        self.wrapper_state: dict[str, Any] = getattr(self.saved, "wrapper_state", {})
+        self.wrapper_state: dict[str, Any] = self.saved.wrapper_state
         trained_on = profile.training_env
         env_id = options.env_id or trained_on.id
         self.env_settings = replace(

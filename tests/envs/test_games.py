@@ -20,7 +20,7 @@ from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings
 from rlaunch.runs import migrations
 from rlaunch.runs.rundir import RunDir
-from rlaunch.train.rollout.visits import VisitKeeper
+from rlaunch.train.environments import VisitKeeper
 
 pytestmark = pytest.mark.xdist_group("games")  # Procgen takes seconds to load, once in each process
 LEFT, STAY, RIGHT = 1, 4, 7
@@ -58,7 +58,7 @@ def test_doom_dense_starts_anywhere_and_ends_at_the_goal_or_in_525_steps():
 
 
 def test_dooms_map_share_goes_on_in_the_games_of_a_later_worker(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlaunch.train.rollout.visits.FIRST_SAVE_SECONDS", 0)
+    monkeypatch.setattr("rlaunch.train.environments.FIRST_SAVE_SECONDS", 0)
     record, shares = RunDir(tmp_path).visits("worker-0"), []
     for actions in ([0] * 10 + [1] * 6 + [0] * 20, []):
         with closing(make_env(EnvSettings("doom-sparse"), [0])) as env:
@@ -224,6 +224,6 @@ def test_augmentations_are_seeded_and_off_at_test_time(name):
 
 
 def test_actors_never_import_torch():
-    modules = "rlaunch.train.central.actor, rlaunch.train.reporting.video, rlaunch.envs.gym"
+    modules = "rlaunch.train.actor, rlaunch.train.events, rlaunch.envs.gym"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

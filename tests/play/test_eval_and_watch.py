@@ -15,7 +15,7 @@ from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.batch import Env, Game
 from rlaunch.launch.executors.tmux_server import TmuxServer
 from rlaunch.play.evaluate import play_episodes
-from rlaunch.train.rollout.player import Player
+from rlaunch.train.player import Player
 
 pytestmark = pytest.mark.xdist_group("judging")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -17,11 +18,10 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.launch.agent_packages import AGENT_PACKAGES, require_modules
 from rlaunch.machine.conda import with_conda
 from rlaunch.machine.python import NoAnswerError, ask, choose_python, module_argv
-from rlaunch.results import export as pictures
-from rlaunch.results import levels
 from rlaunch.runs.trust import is_trusted
 
 EXPORT_MODULES = ["onnx", "onnxscript", "onnxruntime"]
+MAX_INTERVALS = 1000
 DEFAULT_EXPORT = Path("policy.onnx")
 
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Truncate each episode after this many steps.")]
@@ -72,6 +72,15 @@ def _file_to_write(flag: str, path: Path, *suffixes: str) -> Path:
     return path
 
 
+def _start_levels(text: str) -> list[int]:
+    words = [word for word in re.split(r"[,\s]+", text) if word]
+    if wrong := next((word for word in words or ["''"] if not re.fullmatch(r"0|[1-9][0-9]{0,8}", word)), None):
+        raise UserError(f"--start-levels: {wrong} is no level. Write whole numbers, such as 100,1000,10000.")
+    if len(words) > MAX_INTERVALS:
+        raise UserError(f"--start-levels takes up to {MAX_INTERVALS} levels. Give fewer, and a larger --num-levels.")
+    return list(dict.fromkeys(map(int, words)))
+
+
 def evaluate(
     run: options.Run = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many episodes to play.")] = 10,
@@ -110,15 +119,14 @@ def evaluate(
         raise UserError("--plot and --num-levels go with --start-levels. Add it, such as --start-levels 100,1000.")
     if goals and start_levels is not None:
         raise UserError("--goals and --start-levels are separate tests. Give one of them.")
-    if plot:
-        pictures.check_picture_name(plot)
-    starts = None if start_levels is None else levels.parse_start_levels(start_levels)
+    plot = plot and _file_to_write("--plot", plot, ".png", ".pdf", ".svg", ".jpg", ".jpeg")
+    starts = None if start_levels is None else _start_levels(start_levels)
     result = Player(
         run, python, trust, episodes=episodes, seed=seed, checkpoint=checkpoint, greedy=greedy, env_id=env_id,
         max_steps=max_steps, start_levels=starts, num_levels=num_levels, goals=goals,
     ).ask(f"Playing {episodes} episodes", "evaluate:evaluate")  # fmt: skip
     if plot:
-        levels.write_plot(result, plot.expanduser())
+        evaluation_view.plot_intervals(result, plot)
     output.print_json(result) if as_json else evaluation_view.show(result)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from rlaunch.cli import output
-from rlaunch.cli.views import frame
 from rlaunch.cli.views.status import state_text
 from rlaunch.doctor.check import Check, ok
 
@@ -46,13 +45,13 @@ def fitted_rows(checks: Sequence[Check], width: int, height: int) -> list[Text]:
     passed = [index for index, check in enumerate(checks) if check.status == "ok"][::-1]
     for index in passed:
         if sum(map(len, blocks)) >= height and len(blocks[index]) > 1:
-            blocks[index] = [frame.fitted(_line(checks[index]), width)]
+            blocks[index] = [output.fitted(_line(checks[index]), width)]
     names: list[str] = []
     for index in passed:
         if sum(map(len, blocks)) + bool(names) >= height:
             blocks[index] = []
             names.insert(0, checks[index].name)
-    rest = [frame.fitted(_line(ok(f"{len(names)} more", ", ".join(names))), width)] if names else []
+    rest = [output.fitted(_line(ok(f"{len(names)} more", ", ".join(names))), width)] if names else []
     hint = [Text("--verbose shows every check in full.", "dim")] if passed else []
     return [*(row for block in blocks for row in block), *rest, *hint]
 

@@ -1,11 +1,30 @@
 """What `rlaunch eval` and `export` print."""
 
+from pathlib import Path
 from typing import Any
 
 from rlaunch.cli import output
-from rlaunch.results.levels import margin
 
 BAR_CELLS = 20
+
+
+def margin(score: dict[str, Any]) -> float:
+    interval = score["confidence_interval"]
+    return (interval[1] - interval[0]) / 2 if interval else 0
+
+
+def plot_intervals(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    tests, train, figure = result["intervals"], result["mean_return"], Figure((8, 4), 110, layout="constrained")
+    axes = figure.add_subplot(xlabel="first test level", ylabel="mean return, with 95% intervals")
+    starts, means = [str(test["start_level"]) for test in tests], [test["mean_return"] for test in tests]
+    axes.errorbar(starts, means, [margin(test) for test in tests], fmt="o", capsize=4, label="test")
+    axes.axhline(train, color="C1", label="train")
+    axes.axhspan(train - margin(result), train + margin(result), color="C1", alpha=0.15)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
 
 
 def _show_intervals(result: dict[str, Any]) -> None:

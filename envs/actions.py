@@ -1,1 +1,0 @@
-from rlaunch.envs.base import ActionSpace as ActionSpace

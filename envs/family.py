@@ -1,2 +1,0 @@
-from rlaunch.envs.families import Family as Family
-from rlaunch.envs.families import Survey as Survey

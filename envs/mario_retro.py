@@ -1,1 +1,0 @@
-from rlaunch.envs.mario import console as console

@@ -1,2 +1,0 @@
-from rlaunch.envs.mario import ACTIONS as ACTIONS
-from rlaunch.envs.mario import REPEAT as REPEAT

@@ -1,1 +1,0 @@
-from rlaunch.envs.make import survey as survey
