@@ -124,8 +124,9 @@ def make_gymnasium_env(_name: str, settings: EnvSettings) -> Any:
     assert rules
     skip: Any = rules.skips[0] if len(rules.skips) == 1 else (rules.skips[0], rules.skips[-1] + 1)
     pools = settings.atari.max_of_frames and isinstance(skip, int) and skip > 1
+    options: dict[str, Any] = {"full_action_space": settings.atari.full_actions} | settings.options
     env: Any = AtariEnv(
         rules.rom, frameskip=1 if pools else skip, repeat_action_probability=rules.sticky,
-        max_num_frames_per_episode=MAX_FRAMES, **{"full_action_space": settings.atari.full_actions} | settings.options,
+        max_num_frames_per_episode=MAX_FRAMES, **options,
     )  # fmt: skip
     return _Protocol(gymnasium.wrappers.MaxAndSkipObservation(env, skip) if pools else env, env.ale, settings.atari)

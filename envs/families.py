@@ -240,7 +240,7 @@ def unread_keys(settings: EnvSettings) -> dict[str, str]:
     unread = {key: f"{settings.id} does not read it" for key in _FAMILY_KEYS if key not in family.keys}
     if family.name == "procgen":
         unread |= dict.fromkeys(("size", "colour"), "Procgen's images are kept as they are, 64x64 and in colour")
-    elif parts == {"vector"}:
+    elif parts == frozenset({"vector"}):
         unread |= dict.fromkeys(("size", "colour", "frames", "observations"), f"{settings.id} gives no image or grid")
     elif parts and "image" not in parts:
         unread |= dict.fromkeys(("size", "colour"), f"{settings.id} gives no image")
