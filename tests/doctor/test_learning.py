@@ -1,6 +1,7 @@
 """Whether `doctor` can tell that a run learns."""
 
 import os
+import shlex
 
 import pytest
 from harness import LEAN
@@ -46,6 +47,10 @@ SHORT = ("steps=20000", "patience_steps=10000")
 )
 def test_a_sick_run_is_diagnosed(cli, symptom, profile, settings):
     assert symptom in diagnose(cli, profile, *SHORT, *settings)
+    if symptom == "return":  # its fix must work for this very run, whatever became of the profile
+        command, *arguments = shlex.split(findings(cli, "run")["return"]["fix"], comments=True)
+        assert (command, *arguments[:2]) == ("rlaunch", "rerun", "run")
+        cli.run(*arguments, "--name=again", "--set=steps=1")
 
 
 # With a deviation of 10 and windows of 20, three errors of the difference are 9.5, 8.7 and 8.2.
@@ -57,6 +62,29 @@ def test_a_rise_must_exceed_the_noise_of_both_the_first_and_the_latest_episodes(
         return next(learning_checks(rows, Profile(return_window=20), inherited=False)).status
 
     assert (status(needed - 0.1), status(needed + 0.1)) == ("warn", "ok")
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize(
+    ("lately", "has_ended", "finding"),
+    [(6.9, False, "worse than random"), (50, False, None), (50, True, "no better than random"), (99, True, None)],
+)
+def test_a_return_below_random_play_is_a_warning_however_patient_the_profile(rows, lately, has_ended, finding):
+    first = {"first_return": 55.9, "first_return_deviation": 49}
+    curve = [Progress(1000 * n, n, 1, 100 * n, lately, first) for n in range(1, rows + 1)]
+    check = next(learning_checks(curve, Profile(return_window=100, patience_steps=10**9), False, has_ended))
+    assert check.status == ("warn" if finding else "ok") and check.detail.startswith(finding or "")
+
+
+def test_a_scripts_fall_and_broken_loss_are_found_but_not_a_ratio_that_is_nan(cli):
+    rows = "".join(f"{step},{60 - step / 2},nan,{'nan' if step > 90 else 1}\n" for step in range(1, 100))
+    cli.write("log.txt", "step,episode_return,train/explained_variance,train/value_loss\n" + rows)
+    cli.run(
+        "run", "-m", "child", "--name=run", "--set=tensorboard=false", "--", "cp", "log.txt", "{run_dir}/progress.csv"
+    )
+    checks = findings(cli, "run")
+    assert with_status(checks, "warn") == {"return", "scalars"} and "worse than at first" in checks["return"]["detail"]
+    assert "value_loss" in checks["scalars"]["detail"] and "explained_variance" not in checks["scalars"]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ import typer
 
 from rlaunch.cli import options, output, subject
 from rlaunch.cli.views import checks as checks_view
+from rlaunch.common.errors import UserError
 from rlaunch.doctor.check import Check
 from rlaunch.doctor.examine import examine, examine_sweep
 from rlaunch.doctor.flame import record_flame_graph, record_torch_trace
+from rlaunch.doctor.session import examine_session
 
 
 def report(examined: str, checks: list[Check], as_json: bool, verbose: bool = False) -> NoReturn:
@@ -34,19 +36,35 @@ def doctor(
     python: options.Python = None,
     settings: options.Settings = None,
     trust: options.Trust = False,
+    session: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Examine a tmux session that rlaunch did not start. It only reads."),
+    ] = None,
+    socket: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The socket of that session's tmux server, as for `tmux -S`.")
+    ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Shorten no check to fit the screen.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check this machine against a profile, or diagnose a run or a sweep. Exits with 1 on a fault.
+    """Check this machine against a profile, or diagnose a run, a sweep or a tmux session.
+
+    It exits with 1 if it finds a fault.
 
     \b
     Examples:
       rlaunch doctor
       rlaunch doctor pong-feudal --workers 8 --python ~/miniconda3/envs/rl
+      rlaunch doctor --session a3c
     """
     changes = options.overrides(settings, workers=workers, env_id=env_id, gpus=gpus, cpus=cpus, python=python)
+    if session is None and socket:
+        raise UserError("--socket goes with --session. Add the session's name.")
+    if session is not None and (target or changes or mode or log_dir):
+        raise UserError("--session examines a tmux session as it is. Leave out the profile or run, and its flags.")
     with output.console(stderr=True).status("Checking"):
-        if target and not changes and (sweep := subject.find_sweep(target)):
+        if session is not None:
+            examined, checks = f"session {session}", examine_session(session, options.absolute(socket))
+        elif target and not changes and (sweep := subject.find_sweep(target)):
             examined, checks = f"sweep {target}", examine_sweep(sweep.runs())
         else:
             examined, checks = examine(target, changes, options.absolute(log_dir), mode, trust)
