@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -164,10 +164,12 @@ def names() -> list[str]:
     return sorted(os.listdir(_index())) if _index().is_dir() else []
 
 
-def unended_runs() -> list[RunDir]:
+def unended_runs(leaving_out: Collection[str] = ()) -> list[RunDir]:
     """Those that are queued or live, or that vanished. It takes one `stat` for each run that has ended."""
     index, mark = _index(), RunDir(Path()).unended_mark
-    runs = (_open(index / name) for name in names() if os.path.exists(f"{index}/{name}/{mark}"))
+    runs = (
+        _open(index / name) for name in names() if name not in leaving_out and os.path.exists(f"{index}/{name}/{mark}")
+    )
     return list({os.path.realpath(run.path): run for run in runs}.values())
 
 

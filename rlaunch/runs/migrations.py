@@ -5,6 +5,7 @@ is changed on disk: secrets leave the runs' folders.
 """
 
 import copy
+import json
 import os
 import re
 import shutil
@@ -27,7 +28,9 @@ Stored = dict[str, Any]
 
 def manifest(stored: Stored) -> Stored:
     if stored.get("format", 1) == 1:
-        return stored | {"format": 2, "output": ""}  # a script's {run_dir} was the run's own folder
+        command = stored["launches"][0]["command"]
+        made_by = command[2] if command[:2] == ["rlaunch", "sweep"] and len(command) == 3 else None
+        return stored | {"format": 2, "output": "", "sweep": made_by}  # a script's {run_dir} was the run's own folder
     return stored
 
 
@@ -219,6 +222,68 @@ def curves_without_store(run: Path, manifest: Stored, rows: list[Stored], to_go_
     return {"return_tag": tag, "holds_means": is_agent, "sources": sources}, points
 
 
+# Sweeps and queues
+
+
+def sweep(stored: Stored) -> Stored:
+    stored = stored | {"jobs": [profile(job) for job in stored["jobs"]]}
+    if stored.get("format", 1) < 3:
+        goal = {key: value for key, value in (stored.get("search") or {}).items() if key in ("metric", "minimize")}
+        for job in stored["jobs"] if goal.get("minimize") else ():
+            job["metrics"] = (job["metrics"] or {}) | {"minimize": True} if job["processes"] else None
+        stored |= {"format": 3, "mode": stored.get("mode") or "nohup", **goal}
+    return stored
+
+
+def placement(stored: Stored) -> Stored:
+    """Which host has one of a sweep's runs."""
+    if stored["format"] != 1:
+        return stored
+    kept = {key: stored[key] for key in ("state", "run", "launch")}
+    return kept | {
+        "format": 2,
+        "target": stored["host"],
+        "id": stored["ticket"],
+        "is_confirmed": not stored["unconfirmed"],
+    }
+
+
+def _adopt_sweep(folder: Path) -> None:
+    """Move its secrets to a private folder. The record is written last, so this can be done again after a kill."""
+    with suppress(OSError, LookupError, TypeError):
+        record = Record(folder / "sweep.json", Stored, durable=True)
+        if (stored := record.read()) is None or stored["format"] >= 3:
+            return
+        twin = private.claim(folder)
+        first_runner = Record(folder / "runner.json", Stored).read() or {}  # format 1 kept the mode there
+        whole = sweep(stored | {"mode": stored.get("mode") or first_runner.get("mode")})
+        if attempt := Record(folder / "attempt.json", Stored).read():
+            if (folder / "hosts.json").exists():  # it had a process of its own, and no place in a queue
+                attempt |= {"host": socket.gethostname(), "python": None}
+            Record(twin / "attempt.json", Stored, private=True, durable=True).write(attempt)
+        for path in (folder / "placed").glob("[0-9]*.json"):
+            if placed := Record(path, Stored, upgrade=placement).read():
+                Record(path, Stored, durable=True).write(placed)
+        shared: Stored = copy.deepcopy(whole) | {"on_end": None}
+        for job in shared["jobs"]:
+            for section in (job, *job["processes"].values()):
+                section["environ"] = {}
+            job.get("notify", {}).update(on_end=None, on_stall=None)
+        if has_secrets := shared != {"on_end": None} | whole:
+            Record(twin / "sweep.json", Stored, private=True, durable=True).write(whole)
+            if (best := folder / f"{folder.name}-best.yaml").exists() and not (twin / "best.yaml").exists():
+                shutil.move(best, twin / "best.yaml")
+                best.write_text(f"extend: {json.dumps(str(twin / 'best.yaml'))}\n")
+        for name in ("attempt.json", "runner.json", "driver.json", "driver.lock", "silent-hosts.json"):
+            (folder / name).unlink(missing_ok=True)
+        record.write(shared | {"lacks_secrets": has_secrets})
+
+
+def _adopt_queue(folder: Path) -> None:
+    """Format 1 had a file for each place in the line. What a run needs is worked out again as it is put back."""
+    shutil.rmtree(folder / "waiting", ignore_errors=True)
+
+
 # The home
 
 
@@ -230,4 +295,8 @@ def upgrade_home() -> None:
             with lock:
                 for run in (private.home() / "runs").glob("*"):
                     adopt_run(run, by_path=True)
+                for folder in (private.home() / "sweeps").glob("*"):
+                    _adopt_sweep(folder)
+                for folder in (private.home() / "queue").glob("*"):
+                    _adopt_queue(folder)
                 record.write(HOME_FORMAT)

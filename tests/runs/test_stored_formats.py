@@ -95,7 +95,7 @@ def test_a_queue_of_the_second_release_goes_on_and_its_secrets_leave_the_runs(cl
     assert cli.json("status", "hog")["state"] == "failed"
     shared = [path for folder in ("runs", "sweeps") for path in (cli.home / folder).rglob("*") if path.is_file()]
     assert not [path for path in shared if re.search(b"dummy-0123456789|hello", path.read_bytes())]
-    cli.run("queue")
     cli.write("train.py", "raise SystemExit('this edit came after they were queued')")
+    cli.run("queue", "--continue")
     assert cli.json("wait", "waiting")["mean_return"] == 5.5
     assert [run["mean_return"] for run in cli.json("sweep", "later")["runs"]] == [16.5, 22]
