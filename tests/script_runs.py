@@ -21,12 +21,12 @@ EPISODES = "charts/episodic_return"
 class ScriptRun:
     """Its clock begins at 1000 and gains a second with each event."""
 
-    def __init__(self, path, command="python train.py", *settings, **manifest):
+    def __init__(self, path, command="python train.py", *settings, packages=None, **manifest):
         self.dir, self.clock = RunDir(path), itertools.count(1000)
         path.mkdir(parents=True)
         self.dir.prepare_launch()
         self.set(*settings, command=command)
-        launch = Launch([], next(self.clock), "", str(path), "", {}, None, Identity(1, "long ago"))
+        launch = Launch([], next(self.clock), "", str(path), "", packages or {}, None, Identity(1, "long ago"))
         fields = {"id": "", "name": path.name, "profile": "train", "mode": "nohup", "cwd": str(path.parent)}
         fields |= {"seed": 0, "ports": {}, "built_in": False, "launches": [launch], "members": [Member("main")]}
         self.dir.manifest_file.write(Manifest(**fields | manifest))
@@ -44,15 +44,27 @@ class ScriptRun:
                 writer.write(Event(wall_time=next(self.clock), step=step, summary=summary).SerializeToString())
         return self
 
-    def finish(self):
-        """What the keeper does at the end."""
-        ScriptFollower(self.dir).finish()
-        self.dir.end("finished", "main finished")
+    def write(self, name, text, mode="w"):
+        path = self.dir.output / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open(f"{mode}b") as file:
+            file.write(text if isinstance(text, bytes) else text.encode())
+        return self
+
+    def follow(self):
+        """What the keeper does every second."""
+        list(ScriptFollower(self.dir).one_pass(last=False))
         return self.dir
 
-    def resume(self):
+    def finish(self, state="finished"):
+        """What the keeper does at the end."""
+        self.dir.end(state, f"main {state}")
+        ScriptFollower(self.dir).finish()
+        return self.dir
+
+    def resume(self, time=None):
         manifest = self.dir.manifest()
-        launch = replace(manifest.launches[-1], time=next(self.clock))
+        launch = replace(manifest.launches[-1], time=time or next(self.clock))
         self.dir.manifest_file.write(replace(manifest, launches=[*manifest.launches, launch]))
         return self
 

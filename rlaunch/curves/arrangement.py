@@ -123,9 +123,16 @@ def _best_format(series: list[Series]) -> list[Series]:
     return [one for one in series if one.kind == kind]
 
 
+def _is_second_copy(file: str, files: set[str]) -> bool:
+    """DreamerV3 writes each score to two files."""
+    return file.endswith("scores.jsonl") and file.removesuffix("scores.jsonl") + "metrics.jsonl" in files
+
+
 def _curves_of_tag(tag: str, series: list[Series]) -> dict[str, list[Series]]:
     """Writers that the script kept apart get curves of their own, named after their folders or files."""
     series = [one for one in series if one.is_named] or series
+    files = {one.file for one in series}
+    series = [one for one in series if not _is_second_copy(one.file, files)]
     own = _own_parts(map(_writer, series))
     if len(own) == 1:
         return {tag: _best_format(series)}
@@ -134,7 +141,9 @@ def _curves_of_tag(tag: str, series: list[Series]) -> dict[str, list[Series]]:
 
     def name(one: Series) -> str:
         key = keyed.search(_writer(one)) if one.kind == "events" else None
-        return f"{tag}/{key[1] or key[2]}" if key else f"{own[_writer(one)]}/{tag}"
+        return (
+            f"{tag}/{key[1] or key[2]}" if key else f"{own[_writer(one)]}/{tag}".replace("monitor/monitor/", "monitor/")
+        )
 
     evaluating = [one for one in series if is_evaluation(own[_writer(one)])]
     if len(evaluating) == len(series):

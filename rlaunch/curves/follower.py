@@ -1,5 +1,6 @@
 """Follows a user's script for the keeper: its logs go to the store, and its return to the run's progress."""
 
+import csv
 import os
 import re
 import time
@@ -104,9 +105,12 @@ class _Reader:
             # A program that was stopped or has crashed may have left half a number on its last line.
             is_whole = last and (outcome is None or outcome.state == "finished" or self._is_revisit)
             with path.open("rb") as file:
-                for _ in self._ingest.read(log, file, is_whole, self._is_revisit):
-                    self._has_news = True
-                    yield
+                try:
+                    for _ in self._ingest.read(log, file, is_whole, self._is_revisit):
+                        self._has_news = True
+                        yield
+                except (csv.Error, UnicodeError) as error:  # which must not keep the other logs from being read
+                    self.index.sources.setdefault(log.key, Source()).problem = f"it is no table: {error}"
 
     def _choose_return(self) -> Curves:
         named = {log.label for log in self.logs.found.values() if log.is_named}
@@ -198,7 +202,8 @@ class ScriptFollower:
         self._reader = self._reader or _Reader(self._run)
         return self._reader
 
-    def _begin_pass(self, last: bool) -> Iterator[None]:
+    def one_pass(self, last: bool) -> Iterator[None]:
+        """Reads what is new in every log. Yields wherever it can be paused."""
         if self._reader and self._reader.settings != stored_settings(self._run):  # `rlaunch curves` has changed them
             self._reader = None
         return self._open().read(self._records, last)
@@ -211,7 +216,7 @@ class ScriptFollower:
             if restarts := list(filter(None, ends)):
                 self._open().note_restarts(restarts)
             if self._pass is None and now >= self._next_pass:
-                self._pass = self._begin_pass(last=False)
+                self._pass = self.one_pass(last=False)
                 self._next_pass = now + PASS_SECONDS + PASS_SECONDS_PER_SERIES * len(self._open().index.series)
             for _ in self._pass or ():
                 if time.monotonic() >= now + SLICE_SECONDS:
@@ -226,7 +231,7 @@ class ScriptFollower:
             try:
                 for _ in self._pass or ():
                     pass
-                for _ in self._begin_pass(last=True):
+                for _ in self.one_pass(last=True):
                     pass
                 self._open().logs.close()
                 return

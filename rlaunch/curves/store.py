@@ -93,9 +93,6 @@ class Index(Struct):
     patterns: list[str] = []  # each `metrics.pattern` that the run has had
     problem: str | None = None
 
-    def by_tag(self) -> dict[str, list[Series]]:  # going
-        return {tag: [one for one in self.series if one.tag == tag] for tag in {one.tag for one in self.series}}
-
 
 class Store:
     """Points are held in memory until `commit`. A series has as many as the index says, so that a writer that dies
@@ -121,9 +118,6 @@ class Store:
         for tag, own in points.items():
             steps, seconds, values = zip(*own, strict=True)
             self.append(self.begin(tag, steps[0], began), steps, seconds, values, began + seconds[-1])
-
-    def read_index(self) -> Index | None:  # going
-        return self._record.read()
 
     def path(self, series: Series) -> Path:
         return self.folder / f"{series.number}.points"

@@ -31,6 +31,7 @@ _DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,})|\d{4,}
 _DECIMAL_POINT = re.compile(r"[-+\u2212]?(?:0\.\d+|[\d,]+\.(?:\d\d?|\d{4,})|\d+,[\d,]+\.\d+)(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?:\.\d+)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
+csv.field_size_limit(2**31 - 1)  # RLlib writes whole histories into one cell
 
 
 def number(text: str, decimal_comma: bool = False) -> float | None:
@@ -50,7 +51,7 @@ def _flat(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in row.items():
         if type(value) is not dict:
             yield prefix + name, value
-        elif "_type" not in value:  # a picture or a histogram of Weights & Biases
+        elif "_type" not in value and name != "config":  # wandb's pictures and histograms, and RLlib's settings
             yield from _flat(value, f"{prefix}{name}/")
 
 
@@ -178,7 +179,7 @@ def read_csv(data: bytes, table: Table, is_whole: bool) -> tuple[int, Columns]:
             table.decimal_comma = True
     if set(map(len, rows)) == {len(table.header)} and not _SPECIAL & set(map(str.lower, table.header)):
         texts = dict(zip(table.header, zip(*rows, strict=True), strict=True))
-        if not any(name in own for name, own in texts.items() if name):
+        if set(filter(None, table.header)).isdisjoint(row[0] for row in rows):
             columns = {name: _numbers(own, bool(table.decimal_comma)) for name, own in texts.items() if name}
             return size, {"": {name: own for name, own in columns.items() if own.count(None) < len(own)}}
     return size, columns_of(_irregular_rows(rows, table))

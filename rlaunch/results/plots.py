@@ -2,9 +2,12 @@
 
 import math
 import re
+import shlex
+import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +17,6 @@ from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.intervals import t_quantile
 from rlaunch.common.printable import printable
 from rlaunch.results.comparison import Comparison
-from rlaunch.results.export import check_picture_name
 from rlaunch.results.reading import Curve, Floats
 from rlaunch.results.tables import spoken, window_text
 
@@ -26,6 +28,7 @@ GRID_POINTS = 1000
 DRAWN_EVERY = 3
 DEFAULT_SMOOTHING_SHARE = 0.05
 MAX_PANELS = 64
+PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 BANDS = {
     "se": "one standard error",
     "ci": "the 95% interval",
@@ -67,6 +70,20 @@ class Line(NamedTuple):
     high: Floats
 
 
+def require_package(package: str, flag: str) -> None:
+    """A light install has neither matplotlib nor TensorBoard."""
+    if find_spec(package) is None:
+        raise UserError(f"{flag} needs {package}. Install it: {shlex.quote(sys.executable)} -m pip install {package}")
+
+
+def check_picture_name(path: Path) -> None:
+    require_package("matplotlib", "--plot")
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        raise UserError(f"--plot: end the file's name in one of {', '.join(PICTURE_SUFFIXES)}.")
+    if not path.expanduser().parent.is_dir():
+        raise UserError(f"--plot: there is no folder {path.parent}. Make it, or choose another.")
+
+
 def parse_size(text: str) -> tuple[float, float]:
     match = re.fullmatch(r"\s*(\d*\.?\d+)\s*[x\u00d7,]\s*(\d*\.?\d+)\s*(in)?\s*", text, re.I)
     if not match or not all(1.5 <= float(side) <= 50 for side in match.group(1, 2)):
@@ -95,7 +112,7 @@ def moving_average(values: Floats, reach: int) -> Floats:
 
 
 def mean_line(curves: Sequence[Curve], smooth: float, band: str) -> Line:
-    """Each run is smoothed, and then the runs are averaged. One that ended early counts at its last value."""
+    """Each seed is smoothed, and then the seeds are averaged. One that ended early counts at its last value."""
     first, last = max(curve.steps[0] for curve in curves), max(curve.steps[-1] for curve in curves)
     steps = np.linspace(first, last, GRID_POINTS if last > first else 1)
     reach = round(smooth / 2 / (steps[1] - steps[0])) if last > first else 0
@@ -121,7 +138,9 @@ def _caption(comparison: Comparison, windows: Sequence[float], band: str) -> str
     text = ", ".join(parts)
     counts = sorted({sum(len(curve) > 0 for curve in curves) for curves in comparison.curves} - {0})
     if counts and counts[-1] > 1 and BANDS[band]:
-        text += f". Band: {BANDS[band]} of {counts[0] if len(counts) == 1 else f'{counts[0]} to {counts[-1]}'} runs"
+        text += f". Band: {BANDS[band]} of {counts[0] if len(counts) == 1 else f'{counts[0]} to {counts[-1]}'} seeds"
+    if count := sum(len(group.left_out) for group in comparison.groups if group.runs):
+        text += f". {count} unfinished or short run(s) left out"
     return f"{text[0].upper()}{text[1:]}."
 
 
@@ -172,7 +191,9 @@ def draw(comparison: Comparison, options: PlotOptions) -> "Figure":
     if options.title:
         figure.suptitle(options.title)
     lines = {int(line.get_gid() or 0): line for axes in panels for line in axes.lines}
-    labels = [printable(comparison.aggregates[number].label) for number in sorted(lines)]
+    unfinished = {group.method for group in comparison.groups if group.curve and not group.runs}
+    labels = [comparison.aggregates[number].label for number in sorted(lines)]
+    labels = [printable(label) + " (unfinished)" * (label in unfinished) for label in labels]
     caption = textwrap.fill(_caption(comparison, windows, options.band), int(width * 19)) if options.caption else None
     # Below the panels, where it hides no curve. At this font's size a character is about 0.068 inches wide.
     per_row = max(int(width / (0.068 * max(map(len, labels), default=0) + 0.55)), 1)

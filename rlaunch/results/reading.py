@@ -41,10 +41,11 @@ class Curve:
         """At most `count` points, the first and the last among them."""
         return self.select(np.linspace(0, len(self) - 1, min(len(self), count)).round().astype(np.intp))
 
-    def record_highs(self) -> "Curve":
-        """The steady points that are higher than all before. Any threshold is first crossed at one of them."""
+    def records(self, sign: int) -> "Curve":
+        """The steady points that beat all before, where a `sign` of -1 makes lower better. Any threshold is first
+        crossed at one of them."""
         steady = self.select(slice(self.first_steady, None))
-        values = np.where(np.isfinite(steady.values), steady.values, -np.inf)
+        values = np.where(np.isfinite(steady.values), sign * steady.values, -np.inf)
         return steady.select(values > np.maximum.accumulate(np.concatenate([[-np.inf], values]))[:-1])
 
 

@@ -1,12 +1,16 @@
-"""A comparison's tables as text cells, and as Markdown and LaTeX."""
+"""A comparison's tables as text cells, and as Markdown, LaTeX and CSV."""
 
+import csv
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TextIO
 
-from rlaunch.results.comparison import RETURN, Comparison, Group
+from msgspec.structs import asdict
+
+from rlaunch.results.comparison import FULL_LENGTH, RETURN, Comparison, Group
 
 _SCALE_SOURCES = {
     "given": "by the given range",
@@ -70,6 +74,10 @@ def _protocols(groups: Sequence[Group]) -> list[str]:
     return [f"The protocol{whose[protocol]}: {protocol}." for protocol in labels if protocol]
 
 
+def _counted(comparison: Comparison) -> str:
+    return "seeds" if any(group.seeds < len(group.runs) for group in comparison.groups) else "runs"
+
+
 def settings_table(comparison: Comparison) -> Table:
     """A row for each setting on each task."""
     groups, tasks, metric = comparison.groups, comparison.tasks, spoken(comparison.metric)
@@ -83,8 +91,13 @@ def settings_table(comparison: Comparison) -> Table:
     columns = {"task": [group.task or "-" for group in groups]} if len(tasks) > 1 else {}
     columns["setting"] = [group.method for group in groups]
     names = len(columns)
-    columns["runs"] = [str(len(group.runs)) for group in groups]
+    columns[_counted(comparison)] = [str(group.seeds) for group in groups]
+    if any(group.left_out for group in groups):
+        columns["left out"] = [str(len(group.left_out)) for group in groups]
     columns[f"final {metric}"] = [final(group) for group in groups]
+    lengths = [[group.step for group in groups if group.task == task and group.step] for task in tasks]
+    if any(own and min(own) < FULL_LENGTH * max(own) for own in lengths):
+        columns["at step"] = [_number(group.step, 0) for group in groups]
     if comparison.metric != RETURN and any(group.final_return is not None for group in groups):
         columns["final return"] = [_number(group.final_return) for group in groups]
     if any(group.human_normalised is not None for group in groups):
@@ -98,12 +111,12 @@ def settings_table(comparison: Comparison) -> Table:
         goal = "goal" if comparison.threshold is None else f"{comparison.threshold:g}"
         if comparison.threshold is None:
             columns["goal"] = ["-" if group.threshold is None else f"{group.threshold:g}" for group in groups]
-        columns["reached"] = [f"{group.reached}/{len(group.runs)}" for group in groups]
+        columns["reached"] = [f"{group.reached}/{group.seeds}" for group in groups]
         columns[f"steps to {goal}"] = [_number(group.steps_to_threshold, 0) for group in groups]
         columns["time"] = [_duration(group.seconds_to_threshold) for group in groups]
-        if any(len(group.runs) > 1 for group in groups):
+        if any(group.seeds > 1 for group in groups):
             caption.append("Steps and time are medians.")
-    caption += _protocols(groups)
+    caption += ["Lower is better."] * comparison.minimize + comparison.caveats + _protocols(groups)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], names, " ".join(caption))
 
 
@@ -127,7 +140,7 @@ def aggregate_table(comparison: Comparison) -> Table:
         caption += f" Each task is scaled to 0-1, {' or '.join(_SCALE_SOURCES[source] for source in sources)}."
     if len({frozenset(one.tasks) for one in comparison.aggregates if one.tasks}) > 1:
         caption += " Rows that cover different tasks cannot be compared."
-    return Table(["setting", "tasks", "runs", "IQM", "95% interval"], rows, 1, caption)
+    return Table(["setting", "tasks", _counted(comparison), "IQM", "95% interval"], rows, 1, caption)
 
 
 def tables(comparison: Comparison, with_iqm: bool) -> list[Table]:
@@ -173,3 +186,23 @@ def latex(table: Table) -> Iterator[str]:
     yield from (r"\toprule", " & ".join(headers) + r" \\", r"\midrule")
     yield from (" & ".join(row) + r" \\" for row in rows)
     yield from (r"\bottomrule", r"\end{tabular}")
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("=", "+", "-", "@")):
+        return value
+    return value if re.fullmatch(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value) else f"'{value}"
+
+
+def write_csv(comparison: Comparison, stream: TextIO) -> None:
+    """A line for each run. Columns that later releases added come last, so that the first ones keep their places."""
+    names = dict.fromkeys(name for run in comparison.runs for name in run.metrics)
+    rows = []
+    for run in comparison.runs:
+        row = asdict(run)
+        settings, measured = row.pop("settings"), row.pop("metrics")
+        added = {key: row.pop(key) for key in ("task", "final_value", "window", "non_finite_return", "row", "left_out")}
+        row |= {f"settings.{key}": value for key, value in settings.items()}
+        rows.append(row | {f"metrics.{name}": measured.get(name) for name in names} | added)
+    csv.writer(stream, lineterminator="\n").writerows([rows[0], *(map(_csv_cell, row.values()) for row in rows)])

@@ -54,16 +54,6 @@ def return_curve(run: RunDir) -> list[tuple[int, float]]:
     return [(row.step, row.mean_return) for row in rows if row.mean_return is not None]
 
 
-def final_return(run: RunDir) -> float | None:
-    """None if the run has no return yet, and NaN or an infinity if it diverged."""
-    return (run.progress.read() or Progress()).mean_return
-
-
 def write_all(run: RunDir, rows: list[Progress]) -> None:
     with replacing(run.metrics) as file:
         file.write(msgspec.json.Encoder().encode_lines(map(storable, rows)))
-
-
-def rewind(run: RunDir, step: int) -> None:
-    """Drop the rows after `step`, so that a curve continued from there does not fold back."""
-    write_all(run, [row for row in read_all(run) if row.step <= step])

@@ -5,6 +5,8 @@ import math
 import shutil
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from script_runs import EPISODES, ScriptRun, line
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.summary import Writer
@@ -12,11 +14,14 @@ from tensorboard.summary import Writer
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.follower import ScriptFollower
+from rlaunch.curves.printed import PrintedRows, open_log
 from rlaunch.curves.reading import Curves
-from rlaunch.doctor.script_curve import script_curve_checks
+from rlaunch.curves.store import CurveWriter
+from rlaunch.doctor.learning import script_curve_checks
 from rlaunch.results.comparison import compare
 from rlaunch.results.reading import Run
-from rlaunch.runs import metrics
+from rlaunch.runs import logs, metrics
+from rlaunch.runs.records import Progress
 
 
 @pytest.fixture
@@ -173,3 +178,78 @@ def test_printed_returns_become_a_curve_that_tensorboard_reads(script):
     assert Run(run).curve() == [(1000, -1.5), (3000, 9.25)]
     scalars = EventAccumulator(str(run.events / "printed" / "main")).Reload().Scalars("printed/return")
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(1000, -1.5), (3000, 20)]
+
+
+def test_no_printed_return_is_lost_when_the_log_is_rotated(script, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 1000)
+    script.set(r"metrics.pattern='step=(?P<step>\d+) return=(?P<value>\S+)'")
+    log = open_log(script.dir, "main")
+    for step, value in line(1, 60):
+        log.write(b"Warning: out of bounds\r\n" * 100 + f"step={step} return={value}\r\n".encode())
+    assert logged(script.finish(), "printed/return") == line(1, 60)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([" ", "\r\n", " \x1b[0m"])), max_size=8),
+    st.integers(1, 5000),
+)
+def test_printed_returns_are_found_in_lines_of_any_length_however_the_output_is_cut(gaps, size):
+    text = "".join(f"{'.' * dots}step={n} return={n}.125{end}" for n, (dots, end) in enumerate(gaps)).encode() + b"\n"
+    reader = PrintedRows(r"step=(?P<step>\d+) return=(?P<value>\S+)")
+    rows = [row for at in range(0, len(text), size) for row in reader.feed(text[at : at + size])]
+    assert [list(row.values()) for row in rows] == [[n, n + 0.125] for n in range(len(gaps))]
+
+
+def test_a_progress_bar_that_is_drawn_again_counts_once():
+    rows = PrintedRows(r"(?P<step>\d+): (?P<value>\d+)").feed(b"1: 5\r1: 5\r2: 6\r2: 6\r\n2: 6\r\n")
+    assert [list(row.values()) for row in rows] == [[1, 5], [2, 6], [2, 6]]
+
+
+@pytest.mark.parametrize(
+    "folders, names, final",
+    [
+        (
+            ["logs/reward_train", "logs/reward_eval", "logs/reward_best"],
+            ["reward/train", "reward/eval", "reward/best"],
+            None,
+        ),
+        (["logs/reward_agent_0", "logs/reward_agent_1"], ["reward/agent_0", "reward/agent_1"], None),
+        (["logs/train", "logs/eval"], ["reward", "eval/reward"], 0),
+        (["player1/tb", "player2/tb"], ["player1/reward", "player2/reward"], None),
+    ],
+)
+def test_series_that_the_script_kept_apart_stay_apart(script, folders, names, final):
+    script.set("metrics.tag=reward")
+    for step in range(1, 21):
+        for value, folder in enumerate(folders):
+            script.log([(step, value)], "reward", folder)
+    run = script.finish()
+    assert [{value for _, value in logged(run, name)} for name in names] == [{value} for value in range(len(names))]
+    assert Run(run).status["mean_return"] == final
+    assert final is not None or all(name in warnings(run)["metrics"] for name in names)
+
+
+def test_an_agents_rows_come_back_from_the_store_and_a_resume_cuts_them(script):
+    rows = [
+        Progress(step, step / 2, 2, step // 10, step / 4 or None, {"loss": -step}, step // 5) for step in range(300)
+    ]
+    writer = CurveWriter(script.dir, 0)
+    for row in rows:
+        writer.add(row)
+    curves = Curves(script.dir)
+    assert curves.rows() == metrics.read_all(script.dir) == rows and curves.names() == ["return", "loss"]
+    assert curves.sample("loss", 3) == [(99, -99), (199, -199), (299, -299)] and curves.first("return", 1) == [
+        (1, 0.25)
+    ]
+    CurveWriter(script.dir, 100).add(rows[-1])
+    assert Curves(script.dir).rows() == metrics.read_all(script.dir) == [*rows[:101], rows[-1]]
+
+
+def test_a_run_with_only_its_summary_opens_without_a_write_and_skips_a_torn_line(tmp_path):
+    run = ScriptRun(tmp_path / "run", built_in=True).dir
+    metrics.append(run, (Progress(step=step, mean_return=1) for step in range(5000)))
+    with run.metrics.open("a") as file:
+        file.write('{"step": 7')
+    steps = [step for step, _ in Curves(run).sample(count=50)]
+    assert len(steps) == 50 and steps == sorted(steps) and (steps[0], steps[-1]) == (0, 4999)
+    assert not run.scalars.exists()

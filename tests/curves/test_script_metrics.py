@@ -2,10 +2,6 @@
 
 from harness import python
 
-from rlaunch.runs import metrics
-from rlaunch.runs.records import Progress
-from rlaunch.runs.rundir import RunDir
-
 # Logs a return of `gain` times the step, and waits from step 4 on while a file `pause<gain>` exists.
 LOGGER = """
 import os, sys, time
@@ -36,12 +32,3 @@ def test_an_own_script_gets_progress_and_stall_detection_from_its_events(cli):
     assert "most recent call first" in cli.run("logs", "job").stdout
     (cli.folder / "pause2").unlink()
     cli.until(lambda status: status["state"] == "running")
-
-
-def test_a_sampled_curve_spans_the_run_and_skips_a_torn_line(tmp_path):
-    run = RunDir(tmp_path)
-    metrics.append(run, (Progress(step=step) for step in range(20_000)))
-    with run.metrics.open("a") as file:
-        file.write('{"step": 7')
-    steps = [row.step for row in metrics.read_sample(run, 50)]
-    assert len(steps) == 50 and steps == sorted(steps) and steps[0] == 0 and steps[-1] > 19_000

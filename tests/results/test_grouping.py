@@ -30,6 +30,18 @@ def runs(tmp_path):
         (["python t.py {vars.seed}", "vars.seed=1"], ["python t.py {vars.seed}", "vars.seed=2"]),
         (["CUDA_VISIBLE_DEVICES=0 python t.py", "cpus=0"], ["CUDA_VISIBLE_DEVICES=1 python t.py", "htop=false"]),
         (["KEY=same python t.py"], ["KEY=same python t.py", "slurm.partition=gpu"]),
+        (["python t.py --seed 1 --logdir logs/v1/seed1"], ["python t.py --seed 2 --logdir logs/v1/seed2"]),
+        (
+            ["python t.py seed=3 hydra.run.dir=o/3 exp_name=ppo_3"],
+            ["python t.py seed=14 hydra.run.dir=o/14 exp_name=ppo_14"],
+        ),
+        (["python t.py --seed 1 --env-seed 1 runs/1"], ["python t.py --seed 2 --env-seed 2 runs/2"]),
+        (
+            ["python t.py {vars.out}", "vars.out=a1", "vars.seed=1"],
+            ["python t.py {vars.out}", "vars.out=a2", "vars.seed=2"],
+        ),
+        (["python t.py --a 1 --b=2"], ["python t.py --b 2 --a 1"]),
+        (["python t.py"], ["python t.py", "metrics.tag=charts/episodic_return"]),
     ],
 )
 def test_runs_that_differ_in_seed_and_placement_are_pooled(runs, first, second):
@@ -41,12 +53,39 @@ def test_runs_that_differ_in_seed_and_placement_are_pooled(runs, first, second):
     [
         (["python t.py --lr 0.1 --seed 1", {}], ["python t.py --lr 0.2 --seed 2", {}], ["lr=0.1", "lr=0.2"]),
         (["python t.py --num-seeds 1", {}], ["python t.py --num-seeds 2", {}], ["num-seeds=1", "num-seeds=2"]),
-        (["python t.py", {}], ["python t.py", "vars.gain=2", {}], ["r0", "gain=2"]),
+        (["python t.py", {}], ["python t.py", "vars.gain=2", {}], ["no gain", "gain=2"]),
         (["LR=secret1 python t.py", {}], ["LR=secret2 python t.py", {}], ["LR=<hidden 1>", "LR=<hidden 2>"]),
-        (["python t.py", {}], ["python t.py", "processes.main.environ.K=secret", {}], ["r0", "K=<hidden 1>"]),
-        (["python t.py", {}], ["python t.py", {"source": "base@500"}], ["r0", "from=base@500"]),
-        (["python t.py", {"code": "a" * 12}], ["python t.py", {"code": "b" * 12}], ["code=aaaaaaa", "code=bbbbbbb"]),
-        (["python t.py a b", {}], ["python t.py b a", {}], ["r0", "r1"]),
+        (["python t.py", {}], ["python t.py", "processes.main.environ.K=secret", {}], ["no K", "K=<hidden 1>"]),
+        (["python t.py", {}], ["python t.py", {"source": "base@500"}], ["no from", "from=base@500"]),
+        (["python t.py", {"code": "a" * 12}], ["python t.py", {"code": "b" * 12}], ["code v1", "code v2"]),
+        (["python t.py a b", {}], ["python t.py b a", {}], ["python t.py a b", "python t.py b a"]),
+        (
+            ["python t.py", {"variables": {"LR": "1"}}],
+            ["python t.py", {"variables": {"LR": "100"}}],
+            ["LR=1", "LR=100"],
+        ),
+        (
+            ["python t.py", {"packages": {"lib": "1.0"}}],
+            ["python t.py", {"packages": {"lib": "2.0"}}],
+            ["lib=1.0", "lib=2.0"],
+        ),
+        (
+            ["python t.py --seed 1 --cfg exp1.yaml", {}],
+            ["python t.py --seed 2 --cfg exp2.yaml", {}],
+            ["cfg=exp1.yaml", "cfg=exp2.yaml"],
+        ),
+        (["python t.py --seed 1 --n 1", {}], ["python t.py --seed 2 --n 2", {}], ["n=1", "n=2"]),
+        (
+            ["python t.py --lr 1 --lr 2", {}],
+            ["python t.py --lr 2 --lr 1", {}],
+            ["python t.py lr=1 lr=2", "python t.py lr=2 lr=1"],
+        ),
+        (["python t.py --lr 1 --logdir a", {}], ["python t.py --lr 2 --logdir b", {}], ["lr=1", "lr=2"]),
+        (
+            ["python t.py --lr 1", {"code": "a"}],
+            ["python t.py --lr 2", {"code": "b"}],
+            ["lr=1 code v1", "lr=2 code v2"],
+        ),
     ],
 )
 def test_any_other_difference_keeps_runs_apart_and_no_secret_shows(runs, first, second, labels):
@@ -80,3 +119,20 @@ def test_a_damaged_run_is_left_out_and_named(runs):
     (bad.path / "scalars" / "0.points").write_bytes(b"")
     compared = compare([good, bad])
     assert compared.groups[0].runs == ["r0"] and "cut short" in compared.skipped["r1"]
+
+
+def test_only_a_package_in_two_versions_parts_runs(runs):
+    packages = [{"torch": "2.6.0+cpu", "pip": "23"}, {"torch": "2.6.0+cu124", "pip": "24", "ipdb": "1"}]
+    assert len(compare(runs(*(["python t.py", {"packages": own}] for own in packages))).groups) == 1
+
+
+def test_a_long_list_of_differences_is_cut_to_those_that_part_the_rows(runs):
+    def command(width, rate):
+        return f"python t.py --hidden-layer-width {width} --second-layer-width {width} --learning-rate {rate}"
+
+    compared = compare(runs([command(64, 1), {}], [command(64, 2), {}], [command(128, 2), {"profile": "train"}]))
+    assert [group.label for group in compared.groups] == [
+        "hidden-layer-width=64 learning-rate=1",
+        "hidden-layer-width=64 learning-rate=2",
+        "hidden-layer-width=128",
+    ]

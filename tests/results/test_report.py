@@ -1,10 +1,16 @@
 """A comparison as tables and as a figure."""
 
+import csv
+import io
+import re
+
 import numpy as np
 import pytest
 from harness import RLAUNCH
+from rich.console import Console
 from script_runs import ScriptRun
 
+from rlaunch.cli.views import comparison as view
 from rlaunch.common.errors import UserError
 from rlaunch.results import plots, tables
 from rlaunch.results.comparison import compare
@@ -85,3 +91,88 @@ def test_sizes_and_windows_as_people_type_them():
     for parse, text in ((plots.parse_steps, "-1"), (plots.parse_steps, "nan"), (plots.parse_size, "800x600")):
         with pytest.raises(UserError, match="such as"):
             parse(text)
+
+
+def seeded(folder, name, seed, points, state="finished", options=""):
+    return ScriptRun(folder / name, f"python t.py --seed {seed} {options}").log(points, MEAN).finish(state)
+
+
+def every_format(compared):
+    table = tables.settings_table(compared)
+    return [" ".join("\n".join(render(table)).split()) for render in (tables.markdown, tables.latex)]
+
+
+def test_a_seed_that_crashed_or_ended_early_is_in_no_mean_and_every_format_says_so(tmp_path):
+    runs = [seeded(tmp_path, f"whole-{seed}", seed, [(10, 0), (500, 0), (1000, 10 * seed)]) for seed in (1, 2)]
+    runs += [seeded(tmp_path, "crashed", 3, [(10, 900)], "failed"), seeded(tmp_path, "short", 4, [(10, 0), (500, 70)])]
+    compared = compare(runs, threshold=15)
+    (group,) = compared.groups
+    assert (group.runs, group.left_out, group.final_return) == (["whole-1", "whole-2"], ["crashed", "short"], 15)
+    assert (group.reached, group.curve[-1][1], compared.aggregates[0].runs) == (1, 15, 2)
+    assert [note.split()[0] for note in compared.notes] == ["crashed", "short"]
+    for text in every_format(compared):
+        assert re.search(r"train . 2 . 2 . 15\.00 .* 1/2 ", text) and "2 unfinished or short run(s)" in text
+    tables.write_csv(compared, stream := io.StringIO())
+    assert [row["left_out"] for row in csv.DictReader(io.StringIO(stream.getvalue()))] == ["", "", "failed", "short"]
+    asked = compare(runs, unfinished=True)
+    assert (asked.groups[0].seeds, asked.groups[0].final_return) == (4, 250)
+    assert all("count at their last value" in text for text in every_format(asked))
+
+
+def test_a_row_with_no_finished_run_has_a_curve_and_no_final_value(tmp_path):
+    compared = compare([seeded(tmp_path, "a", 1, [(1, 1), (2, 2)], "stopped")])
+    assert compared.groups[0].final_return is None and compared.groups[0].curve[-1] == (2, 2, 0)
+    assert plots.draw(compared, plots.PlotOptions()).legends[0].get_texts()[0].get_text() == "train (unfinished)"
+
+
+def test_runs_of_as_many_episodes_are_not_short(tmp_path):
+    runs = [seeded(tmp_path, str(length), length, [(length, 0), (2 * length, length)]) for length in (10, 50)]
+    assert compare(runs).groups[0].final_return == 30
+
+
+def test_a_seed_that_was_run_again_counts_once(tmp_path):
+    runs = [
+        seeded(tmp_path, f"r{n}", seed, [(1, 0), (2, end)]) for n, (seed, end) in enumerate([(1, 19), (1, 21), (2, 30)])
+    ]
+    compared = compare(runs)
+    assert (compared.groups[0].final_return, compared.groups[0].curve[-1][1], compared.aggregates[0].iqm) == (
+        25,
+        25,
+        25,
+    )
+    assert "| seeds |" in every_format(compared)[0] and "| 2 | 25.00 ± 63.53 |" in every_format(compared)[0]
+
+
+def test_the_lowest_is_the_best_when_minimizing(tmp_path, capsys):
+    runs = [
+        ScriptRun(tmp_path / f"r{x}", f"python t.py --x {x}", "metrics.minimize=true")
+        .log([(1, 101), (9, x)], MEAN)
+        .finish()
+        for x in range(10, 21)
+    ]
+    compared = compare(runs, threshold=11.5)
+    assert [group.reached for group in compared.groups] == [1, 1] + [0] * 9
+    assert compare(runs).threshold == 19.1 and not compare(runs, minimize=False).minimize
+    view.show(compared, as_json=False)
+    assert set(re.findall(r"x=(\d+)", capsys.readouterr().out.partition("setting ")[0])) == set(map(str, range(10, 18)))
+
+
+def test_two_versions_of_the_code_are_named_in_every_format(tmp_path):
+    runs = [ScriptRun(tmp_path / code, code=code, task="t.py").log([(1, 1)]).finish() for code in ("old", "new")]
+    assert all("code v2" in text and "t.py ran in 2 versions" in text for text in every_format(compare(runs)))
+
+
+def test_the_csv_keeps_numbers_as_numbers_and_formulas_as_text(tmp_path):
+    values = ["-0.5", "-1e-3", "=1+1", "-1+A1"]
+    runs = [ScriptRun(tmp_path / f"r{n}", "python t.py", f"vars.x={x}").finish() for n, x in enumerate(values)]
+    tables.write_csv(compare(runs), stream := io.StringIO())
+    cells = [row["settings.vars.x"] for row in csv.DictReader(io.StringIO(stream.getvalue()))]
+    assert cells == ["-0.5", "-1e-3", "'=1+1", "'-1+A1"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 40])
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_any_number_of_curves_is_drawn(count, is_terminal):
+    lines = {f"run-{number}": [(0, 0), (10, number)] for number in range(count)}
+    picture = view.draw(Console(force_terminal=is_terminal), lines, 80, 16).plain
+    assert "└──" in picture and (count == 1 or all(name in picture for name in lines))

@@ -1,21 +1,37 @@
-"""`rlaunch compare`."""
+"""`rlaunch compare` and `rlaunch curves`."""
 
+import signal
 import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from rlaunch.cli import options, output
 from rlaunch.common.errors import UserError
+from rlaunch.config.stored import stored_profile
+from rlaunch.curves.follower import read_again
+from rlaunch.curves.reading import Curves, missing_return
+from rlaunch.curves.settings import ScriptMetricsSettings, stored_settings
+from rlaunch.machine.ports import Ports
+from rlaunch.queue.sweep import runs_named
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.status import is_live
 
 if TYPE_CHECKING:
     from rlaunch.results.plots import PlotOptions
 
-Threshold = Annotated[float | None, typer.Option(help="The return that runs race to. Default: near the best.")]
+_THRESHOLD = (
+    "The value that runs race to. Default: target_return, or 90% of the way from the worst start to the best end."
+)
+Threshold = Annotated[float | None, typer.Option(help=_THRESHOLD)]
 
 
 def _plot_flag(*names: str, **more: Any) -> Any:
@@ -35,12 +51,12 @@ class PlotFlags:
     no_caption: Annotated[bool, _plot_flag("--no-caption", help="Leave out the line on smoothing and bands.")] = False
 
     def checked(self) -> "PlotOptions":
-        from rlaunch.results import export, plots
+        from rlaunch.results import plots  # numpy
 
         if self.plot is None and self != PlotFlags():
             raise UserError("Flags that shape the plot need one to draw. Add --plot FILE.pdf.")
         if self.plot:
-            export.check_picture_name(self.plot)
+            plots.check_picture_name(self.plot)
         smooth = None if self.smooth is None else plots.parse_steps(self.smooth)
         size = None if self.size is None else plots.parse_size(self.size)
         return plots.PlotOptions(
@@ -49,8 +65,6 @@ class PlotFlags:
 
 
 def _chosen(names: list[str] | None) -> list[RunDir]:
-    from rlaunch.queue.sweep import runs_named
-
     runs: list[RunDir] = [] if names else home.all_runs()
     for name in names or []:
         try:
@@ -62,11 +76,39 @@ def _chosen(names: list[str] | None) -> list[RunDir]:
     return list({run.path.resolve(): run for run in runs}.values())
 
 
+def _serve_tensorboard(runs: Sequence[RunDir]) -> None:
+    """In this process, until it is interrupted, so that nothing can be left behind."""
+    from tensorboard.program import TensorBoard
+
+    # TensorBoard's list of folders has no way to quote a ',' or ':', so it gets links with safe names.
+    with tempfile.TemporaryDirectory(prefix="rlaunch-compare-") as folder, Ports({}) as ports:
+        entries = []
+        for index, run in enumerate(runs):
+            for part in filter(Path.is_dir, (run.output,) if run.output == run.path else (run.events, run.output)):
+                (link := Path(folder, f"{index}-{len(entries)}")).symlink_to(part)
+                entries.append(f"{home.tidy_name(run.name)}:{link}")
+        board = TensorBoard()
+        port = ports.choose(["tb"])["tb"]
+        board.configure(logdir_spec=",".join(entries), host="127.0.0.1", port=port, load_fast="false")
+        for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+            signal.signal(number, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            output.note(f"TensorBoard: {board.launch()}  (Ctrl-C ends it)")
+            while True:
+                time.sleep(0.5)
+
+
 def compare(
     plot_flags: PlotFlags,
     runs: options.Runs = None,
     threshold: Threshold = None,
     metric: Annotated[str, typer.Option(help="What to compare, such as rooms or losses/value_loss.")] = "return",
+    minimize: Annotated[
+        bool | None, typer.Option("--minimize/--maximize", help="Which is best. Default: as the sweep was started.")
+    ] = None,
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="Count live, stopped, failed and short runs, at their last value.")
+    ] = False,
     iqm: Annotated[bool, typer.Option("--iqm", help="Add the interquartile mean, as several tasks do.")] = False,
     task: Annotated[str | None, typer.Option(metavar="KEY", help="What names a run's task, such as vars.game.")] = None,
     ranges: Annotated[
@@ -91,18 +133,27 @@ def compare(
       rlaunch compare cartpole-a3c-sweep --csv > results.csv
     """
     from rlaunch.cli.views import comparison as view
-    from rlaunch.results import aggregates, comparison, export, plots, tables
+    from rlaunch.results import aggregates, comparison, plots, tables
 
     if as_csv + as_json + as_markdown + as_latex > 1:
         raise UserError("Choose one of --csv, --json, --markdown and --latex.")
     if tensorboard:
-        export.require_package("tensorboard", "--tensorboard")
+        plots.require_package("tensorboard", "--tensorboard")
     plot_options, given, chosen = plot_flags.checked(), aggregates.parse_ranges(ranges or []), _chosen(runs)
-    compared = comparison.compare(chosen, threshold, metric, task_key=task, ranges=given, legend=legend or [])
+    compared = comparison.compare(
+        chosen,
+        threshold,
+        metric,
+        task_key=task,
+        ranges=given,
+        legend=legend or [],
+        minimize=minimize,
+        unfinished=unfinished,
+    )
     if plot_flags.plot:
         plots.write_plot(compared, plot_flags.plot.expanduser(), plot_options)
     if as_csv:
-        export.write_csv(compared, sys.stdout)
+        tables.write_csv(compared, sys.stdout)
         view.print_notes(compared)
     elif as_markdown or as_latex:
         view.show_as(tables.markdown if as_markdown else tables.latex, compared, iqm or bool(given))
@@ -110,4 +161,102 @@ def compare(
         view.show(compared, as_json, iqm or bool(given))
     if tensorboard:
         sys.stdout.flush()
-        export.serve_tensorboard([run for run in chosen if run.name not in compared.skipped], output.note)
+        _serve_tensorboard([run for run in chosen if run.name not in compared.skipped])
+
+
+def _choose(run: RunDir, changes: dict[str, Any]) -> None:
+    """A choice that finds no return, or loses the one that there was, is taken back."""
+    if run.manifest().built_in:
+        raise UserError(f"{run.name} is a built-in agent, which reports its own return. Use `compare --metric NAME`.")
+    profile, before = run.profile.require(), msgspec.to_builtins(stored_settings(run))
+    others = (
+        {"tag": None, "file": None}
+        if "pattern" in changes
+        else {"pattern": None}
+        if changes.keys() & {"tag", "file"}
+        else {}
+    )
+    try:
+        settings = msgspec.convert(before | others | changes, ScriptMetricsSettings)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{error}. Correct that flag.".replace("at `$.", "in `--")) from None
+    if problem := settings.problem():
+        raise UserError(f"--{problem[0]} {problem[1]}")
+    if (live := is_live(run)) and settings.pattern != before["pattern"]:
+        raise UserError(
+            f"{run.name} is live, and its pattern can change only once it has ended: rlaunch wait {run.name}"
+        )
+    must_find = bool(changes.keys() & {"tag", "pattern"}) or not missing_return(Curves(run), stored_settings(run))
+    run.profile.write(profile | {"metrics": msgspec.to_builtins(settings)})
+    if not live:  # or else its keeper reads them
+        read_again(run)
+        if (missing := missing_return(Curves(run), settings)) and must_find:
+            run.profile.write(profile)
+            read_again(run)
+            raise UserError(f"{run.name} is as it was, since {missing[0].rstrip('.')}")
+
+
+def _described(run: RunDir) -> dict[str, Any]:
+    logged, profile = Curves(run), stored_profile(run)
+    missing, latest = None if profile.built_in else missing_return(logged, profile.metrics), logged.latest()
+    described = [
+        {
+            "name": name,
+            "values": sum(series.count for series in own),
+            "step": max(part.last_step for part in logged.arrangement(name).curve),
+            "latest": latest.get(name),
+            "files": list(dict.fromkeys(series.file for series in own if series.file)),
+        }
+        for name, own in sorted(logged.series.items())
+        if name in logged.names()
+    ]
+    return {
+        "name": run.name,
+        "return_tag": None if missing else logged.index.return_tag,
+        "window": logged.window(),
+        "problem": missing and f"{missing[0].rstrip('.')}. Choose with `rlaunch curves {run.name} {missing[1]}`",
+        "curves": described,
+    }
+
+
+def curves(
+    runs: options.Runs = None,
+    tag: Annotated[str | None, typer.Option("--tag", "--metric", metavar="NAME", help="Make this the return.")] = None,
+    file: Annotated[str | None, typer.Option(metavar="PATH", help="Read the return from this log, or glob.")] = None,
+    step: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that counts steps.")] = None,
+    pattern: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Read the return from printed lines, by `step` and `value`.")
+    ] = None,
+    window: Annotated[int | None, typer.Option(metavar="N", help="Show the mean of the last N values.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List what runs or sweeps have logged, or choose their return, also after they have ended.
+
+    \b
+    Examples:
+      rlaunch curves ppo
+      rlaunch curves ppo-sweep --tag eval/score
+      rlaunch curves ppo --file logs/train.log --step frames
+      rlaunch curves ppo --pattern 'step=(?P<step>\\d+) return=(?P<value>\\S+)'
+    """
+    if file and Path(file).expanduser().is_file():
+        file = str(Path(file).expanduser().absolute())
+    given = {"tag": tag, "file": file, "step": step, "pattern": pattern, "window": window}
+    changes = {key: value for key, value in given.items() if value is not None}
+    chosen, described, errors = _chosen(runs) if runs else [home.choose_run(None, is_live)], [], []
+    for run in chosen:
+        try:
+            if changes:
+                _choose(run, changes)
+            described.append(_described(run))
+        except (UserError, OSError) as error:
+            errors.append(str(error))
+    if as_json:
+        output.print_json(described)
+    else:
+        from rlaunch.cli.views import comparison as view  # numpy
+
+        for one in described:
+            view.show_curves(one, in_full=len(chosen) == 1 or (one is described[0] and not changes))
+    if errors:
+        raise UserError("\n".join(errors[:10]))

@@ -1,12 +1,19 @@
 """A comparison in the terminal, or as Markdown or LaTeX."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import cycle, islice
+from string import ascii_uppercase
+from typing import Any
 
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+from uniplot import plot_to_string
 
 from rlaunch.cli import output
-from rlaunch.cli.views import curves
+from rlaunch.common.errors import some
 from rlaunch.results import grouping, tables
 from rlaunch.results.comparison import Comparison
 
@@ -14,8 +21,12 @@ CURVE_ROWS = 16
 MAX_DRAWN_CURVES = 8
 MAX_DRAWN_TASKS = 2
 MAX_NOTES = 10
+MAX_DESCRIPTION = 300
 GAP = 2
 MIN_NAME_COLUMNS = 16
+LABEL_COLUMNS = 12
+FRAME_ROWS = 3
+MARKS = "+xo*~." + ascii_uppercase
 
 
 def _fitting(table: tables.Table, width: int) -> Iterator[list[int]]:
@@ -48,6 +59,28 @@ def _print_table(table: tables.Table) -> None:
         console.print(table.caption, style="dim")
 
 
+def draw(console: Console, curves: Mapping[str, Sequence[tuple[float, float]]], width: int, height: int) -> Text:
+    """Return against steps, within `width` x `height` cells and one more line for each name if several."""
+    drawn = {name: curve for name, curve in curves.items() if curve}
+    several = len(drawn) > 1
+    in_colour = console.is_terminal and not console.no_color
+    needs_letters = (several and not in_colour) or not console.encoding.startswith("utf")
+    picture = plot_to_string(
+        [[y for _, y in curve] for curve in drawn.values()],
+        [[x for x, _ in curve] for curve in drawn.values()],
+        lines=[len(curve) > 1 for curve in drawn.values()],
+        width=max(width - LABEL_COLUMNS, 10),
+        height=max(height - FRAME_ROWS, 2),
+        character_set="ascii" if needs_letters else "braille",
+        force_ascii_characters=list(islice(cycle(MARKS), len(drawn))),  # uniplot fails with fewer marks than curves
+        color=in_colour,
+        legend_labels=list(drawn) if several else None,
+        x_gridlines=[],
+        y_gridlines=[],
+    )
+    return Text.from_ansi(picture, no_wrap=True, overflow="crop")
+
+
 def _print_curves(comparison: Comparison) -> None:
     """A terminal can tell few curves apart, so it gets the best. `--plot` draws them all."""
     console, tasks = output.console(), comparison.tasks
@@ -55,23 +88,26 @@ def _print_curves(comparison: Comparison) -> None:
         groups = [group for group in comparison.groups if group.task == task and group.curve]
         if len(groups) > MAX_DRAWN_CURVES:
             console.print(f"The best {MAX_DRAWN_CURVES} of {len(groups)} settings:", style="dim")
-            groups.sort(key=lambda group: -end if math.isfinite(end := group.curve[-1][1]) else math.inf)
+            sign = 1 if comparison.minimize else -1
+            groups.sort(key=lambda g: (not g.runs, sign * end if math.isfinite(end := g.curve[-1][1]) else math.inf))
         lines = {
-            group.method: [(step, mean) for step, mean, _ in group.curve if math.isfinite(mean)]
+            group.method + " (unfinished)" * (not group.runs): [
+                (step, mean) for step, mean, _ in group.curve if math.isfinite(mean)
+            ]
             for group in groups[:MAX_DRAWN_CURVES]
         }
         if any(lines.values()):
             if len(tasks) > 1:
                 console.print(task or "", style="bold")
-            console.print(curves.draw(console, lines, min(console.width, 100), CURVE_ROWS - 4 * (len(tasks) > 1)))
+            console.print(draw(console, lines, min(console.width, 100), CURVE_ROWS - 4 * (len(tasks) > 1)))
 
 
 def _print_settings(comparison: Comparison) -> None:
     """Of the rows whose labels had no room for them."""
     described = grouping.descriptions([group.settings for group in comparison.groups])
     for group, settings in zip(comparison.groups, described, strict=True):
-        if len(settings) > grouping.MAX_LABEL and len(comparison.tasks) == 1:
-            output.console().print(f"{group.label}: {settings}", style="dim")
+        if set(settings.split()) - set(group.label.split()) and len(comparison.tasks) == 1:
+            output.console().print(f"{group.label}: {textwrap.shorten(settings, MAX_DESCRIPTION)}", style="dim")
 
 
 def print_notes(comparison: Comparison, say: Callable[[str], object] = output.note) -> None:
@@ -97,3 +133,16 @@ def show(comparison: Comparison, as_json: bool, with_iqm: bool = False) -> None:
         _print_table(table)
     _print_settings(comparison)
     print_notes(comparison, lambda note: output.console().print(note, style="yellow"))
+
+
+def show_curves(run: dict[str, Any], in_full: bool) -> None:
+    """What `rlaunch curves` has found of one run."""
+    how = f"the mean of the last {run['window']} values" if run["window"] > 1 else "the latest value"
+    verdict = run["problem"] or f"the return is {how} of '{run['return_tag']}'"
+    output.console().print(f"{run['name']}: {verdict}.", style="yellow" if run["problem"] else None)
+    if in_full and run["curves"]:
+        table = output.table("curve", "values", "step", "latest", "from", numeric=("values", "step", "latest"))
+        for curve in run["curves"]:
+            latest = "not finite" if curve["latest"] is None else f"{curve['latest']:.6g}"
+            table.add_row(curve["name"], f"{curve['values']:,}", f"{curve['step']:,}", latest, some(curve["files"], 2))
+        output.console().print(table)
