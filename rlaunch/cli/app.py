@@ -32,6 +32,7 @@ COMMANDS = {
     "eval": "play:evaluate",
     "export": "play:export",
     "compare": "compare:compare",
+    "curves": "compare:curves",
     "sweep": "sweep:sweep",
     "queue": "queue:queue",
     "fetch": "fetch:fetch",
