@@ -5,22 +5,21 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 from yaml import ScalarNode
 
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.errors import RunError, UserError, some
 from rlaunch.config import document, load, placeholders
 from rlaunch.config.binding import fold
 from rlaunch.config.schema import Profile
-from rlaunch.launch.plan import workload_of
-from rlaunch.launch.snapshot.keeping import snapshot_of
-from rlaunch.launch.snapshot.listing import SENT_RECORD, Sent, tracked_files
+from rlaunch.launch.plan import snapshot_of, workload_of
+from rlaunch.launch.snapshot.listing import tracked_files
 from rlaunch.launch.snapshot.record import Code, digest_of, hash_of
 from rlaunch.runs import home
-from rlaunch.runs.files import Record
 from rlaunch.runs.records import Outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus
@@ -79,39 +78,66 @@ def _within_limits(paths: list[Path], tell: Tell) -> Iterator[Path]:
                 room -= size
                 yield path
     if left_out:
-        more = f" and {len(left_out) - 1} more" if left_out[1:] else ""
         tell(
             f"Not sent, to stay within {MAX_FILE_BYTES >> 20} MiB a file and {MAX_TOTAL_BYTES >> 20} MiB in all: "
-            f"{left_out[0]}{more}. Copy large data to the host yourself, and name it by its path there."
+            f"{some([*map(str, left_out)], 3)}. Copy large data to the host yourself, and name it by its path there."
         )
 
 
+def _with_own_python(profile: Profile) -> Profile:
+    """The interpreters that it names are the host's. This shell's knows which libraries are the user's own."""
+    processes = {name: replace(process, python=None) for name, process in profile.processes.items()}
+    return replace(profile, python=None, processes=processes)
+
+
+def _copy_link(link: Path, place: Callable[[Path], Path], top: Path, tell: Tell) -> None:
+    """A link to a folder. One that leads to data which is not sent leads to the same path on the host."""
+    target = Path(os.path.realpath(link))
+    is_sent = target.is_relative_to(top) and place(target).exists()
+    place(link).parent.mkdir(parents=True, exist_ok=True)
+    place(link).symlink_to(os.path.relpath(place(target), place(link).parent) if is_sent else target)
+    if not is_sent:
+        tell(f"{link.name} is a link to {target}, which is not sent. On the host it leads to that same path.")
+
+
 def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parcel:
-    """The source files that a run records, the files that its commands name, and whatever else git tracks."""
-    here, snapshot = Path(os.path.realpath(cwd)), snapshot_of(profiles[0], cwd)
+    """The code that a run records, the files that its commands name, and whatever else git tracks."""
+    here = Path(os.path.realpath(cwd))
+    snapshot = snapshot_of([*map(_with_own_python, profiles)], str(here), os.environ)
     code = snapshot.code if snapshot else None
     named = list(dict.fromkeys(path for profile in profiles for path in _named_by(profile, here)))
-    wanted = list(named)
-    if code:
-        tracked = tracked_files(Path(code.root)) if code.commit else []
-        wanted += [Path(os.path.normpath(Path(code.root, name))) for name in (*code.hashes, *tracked)]
+    roots = [Path(code.path(root)) for root in code.roots] if code else []
+    tracked = [root / name for root in roots for name in tracked_files(root)]
     for path in filter(_may_be_secret, named):
         tell(f"{path.name} may hold secrets, so it is not sent. Name the variables in send_environ instead.")
     for word in _absolute_paths(profiles[0], code):
         tell(f"{word} is an absolute path, so it means the host's own. A relative one means the copy that is sent.")
-    paths = list(_within_limits(wanted, tell))
-    top = Path(os.path.commonpath([here, *(path.parent for path in paths), *([code.root] if code else [])]))
-    for folder in (here, Path(code.root) if code else here):
-        (into / folder.relative_to(top)).mkdir(parents=True, exist_ok=True)
+    paths = list(_within_limits([*named, *tracked], tell))
+    code_top = Path(snapshot._top) if snapshot else here
+    top = Path(os.path.commonpath([here, code_top, *roots, *(path.parent for path in paths)]))
+
+    def place(path: Path) -> Path:
+        return into / path.relative_to(top)
+
+    place(here).mkdir(parents=True, exist_ok=True)
+    if snapshot:
+        snapshot.export(place(code_top))
+        for problem in snapshot.code.problems:
+            tell(f"{problem}.")
     for path in paths:
-        (copy := into / path.relative_to(top)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(path, copy)
-    if code:  # with it, the run there records the commit and digest that it would record here
-        sent = Sent(code.commit, [name for name in code.hashes if not name.startswith("../")], code.changed)
-        Record(into / Path(code.root).relative_to(top) / SENT_RECORD, Sent).write(sent)
-    copies = (path for path in sorted(into.rglob("*")) if path.is_file())
-    digest = digest_of((str(path.relative_to(into)), hash_of(path), os.access(path, os.X_OK)) for path in copies)
+        if not os.path.lexists(place(path)):
+            place(path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, place(path))
+    for path in tracked:
+        if path.is_symlink() and not path.is_file() and not os.path.lexists(place(path)):
+            _copy_link(path, place, top, tell)
+    entries = sorted(Path(folder, name) for folder, folders, names in os.walk(into) for name in (*folders, *names))
+    digest = digest_of((str(path.relative_to(into)), _content(path)) for path in entries)
     return Parcel(str(into), digest, str(here.relative_to(top)))
+
+
+def _content(path: Path) -> object:
+    return os.readlink(path) if path.is_symlink() else (hash_of(path), os.access(path, os.X_OK))
 
 
 def _parent_reference(path: Path) -> ScalarNode | None:

@@ -63,6 +63,19 @@ def test_source_tracked_and_named_files_are_sent_but_no_secret_or_large_one(far,
     assert (folder / "level.txt").read_text() == ""
 
 
+def test_links_lead_where_they_led(far, here, tmp_path):
+    write(tmp_path, {"library/shared.py": "", "datasets/a.npz": "", "inputs/start.csv": "1"})
+    write(here, {"train.py": "import common, lib.shared", "src/common/__init__.py": "", "maps/v2/a.txt": "map"})
+    links = {"common": "src/common", "lib": "../library", "map": "maps/v2", "data": "../datasets", "one": "map/a.txt"}
+    for name, target in links.items():
+        (here / name).symlink_to(target)
+    commit(here)
+    folder, said = sent(far, here, "python", "train.py", "../inputs/start.csv")
+    for name in ("common/__init__.py", "lib/shared.py", "map/a.txt", "one", "../inputs/start.csv"):
+        assert (folder / name).resolve(strict=True).is_relative_to(far.home), name
+    assert (folder / "data").readlink() == tmp_path / "datasets" and said.startswith("data is a link to")
+
+
 def test_a_profile_finds_those_that_it_extends_on_the_host(here, tmp_path):
     write(tmp_path, {"shared/base.yaml": "extend: cartpole-a3c\nsteps: 77\n"})
     write(here, {"own.yaml": f"# Mine\r\nextend: {tmp_path}/shared/base.yaml  # absolute\r\nworkers: 3\r\n"})
