@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
+
 from rlaunch.common.errors import RunError
 
 TENSORBOARD_PORTS = range(6006, 6106)
@@ -57,8 +59,6 @@ def reserve(port: int) -> socket.socket | None:
 
 
 def holder(port: int) -> str:
-    import psutil
-
     try:
         for connection in psutil.net_connections("tcp"):
             if connection.laddr and connection.laddr.port == port and connection.pid:

@@ -64,7 +64,8 @@ def git(root: str, *arguments: str, cwd: str | None = None) -> bytes | None:
 
     git does not look for such a repository, as a folder that is mounted in a container is. It opens one that is named.
     """
-    command = ["git", "--no-optional-locks", f"--git-dir={root}/.git", f"--work-tree={root}", "-c", "core.fsmonitor="]
+    command = ["git", "--no-optional-locks", f"--git-dir={root}/.git", f"--work-tree={root}"]
+    command += ["-c", "core.fsmonitor=", "-c", "protocol.allow=never"]
     try:
         answer = subprocess.run(
             [*command, *arguments], cwd=cwd or root, stdin=subprocess.DEVNULL, capture_output=True, timeout=60

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from rlaunch.common.errors import RunError, some
 from rlaunch.launch.snapshot import listing as source
 from rlaunch.launch.snapshot.listing import SENT_RECORD, Listing, Sent, is_within
-from rlaunch.runs import private
+from rlaunch.runs import migrations, private
 from rlaunch.runs.files import Record, replacing
 
 CODE_FORMAT = 2
@@ -79,7 +79,7 @@ def hash_of(path: Path | str) -> str | None:
 
 
 def code_record(folder: Path) -> Record[Code]:
-    return Record(folder / "code.json", Code, durable=True)
+    return Record(folder / "code.json", Code, durable=True, upgrade=migrations.code)
 
 
 def _stored(folder: Path, name: str) -> str:
@@ -175,26 +175,29 @@ class Snapshot:
             path.symlink_to(os.path.relpath(place(target), path.parent))
 
     @property
-    def _top(self) -> str:
+    def top(self) -> str:
+        """The deepest folder that holds all of it."""
         code = self.code
         parents = (os.path.dirname(code.path(name)) for name in (*code.hashes, *code.links))
         return os.path.commonpath([code.root, *map(code.path, code.folders), *parents])
 
+    _top = top
+
     def exported(self, into: Path, path: str | Path) -> Path:
         """Where `export` puts this real path. One that the snapshot does not reach may lie outside `into`."""
-        return Path(os.path.normpath(into / os.path.relpath(path, self._top)))
+        return Path(os.path.normpath(into / os.path.relpath(path, self.top)))
 
     def export(self, into: Path) -> str:
         """Write a project that has this commit and digest on any machine. Returns the caller's folder within it."""
         code = self.code
-        self.unpack(str(into), self._top)
+        self.unpack(str(into), self.top)
         for path in map(code.path, code.too_large):
             self.exported(into, path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, self.exported(into, path))
         (root := self.exported(into, code.root)).mkdir(parents=True, exist_ok=True)
         sent = Sent(code.commit, list(code.hashes), code.private, list(code.links), code.roots, code.libraries)
         Record(root / SENT_RECORD, Sent).write(sent)
-        return os.path.relpath(code.path(code.folders[0]), self._top)
+        return os.path.relpath(code.path(code.folders[0]), self.top)
 
     def texts(self) -> Iterator[bytes]:
         return filter(None, map(self.find, self.names))
@@ -245,26 +248,42 @@ def _is_imported(folder: str, texts: Iterable[bytes]) -> bool:
 
 def _folders_reached(text: bytes, starts: list[str]) -> Iterator[str]:
     """The folders of code that a script adds to its search path by hand, as with `sys.path.append("../lib")`."""
-    for line in re.findall(r"(?m)^[^#\n]*?(?:sys\.path\.|PYTHONPATH=|\bcd )(.*)", os.fsdecode(text)):
-        for name in re.findall(r"(?<![\w.])\.\.(?:/[\w.-]+)*", line):
-            for folder in (os.path.realpath(os.path.join(start, name)) for start in starts):
-                if any(itertools.chain(Path(folder).glob("*.py"), Path(folder).glob("*/__init__.py"))):
+    for way, line in re.findall(r"(?m)^[^#\n]*?(sys\.path\.|PYTHONPATH=|\bcd )(.*)", os.fsdecode(text)):
+        names = re.findall(r"(?<![\w.])\.\.(?:/[\w.-]+)*", line)
+        names += re.findall(r"""(?<![^"':])~?(?:/[\w.-]+){2,}""", line) if way != "cd " else []
+        for name in names:
+            for folder in (os.path.realpath(os.path.join(start, os.path.expanduser(name))) for start in starts):
+                has_modules = any(itertools.chain(Path(folder).glob("*.py"), Path(folder).glob("*/__init__.py")))
+                if has_modules and "site-packages" not in folder:
                     yield folder
 
 
-def _way_out(root: str, libraries: list[str], texts: Iterable[bytes]) -> tuple[str | None, list[str]]:
-    """Words that would lead a run from its copy back to the user's files, and the folders that they lead to."""
-    text = re.sub(r"(?m)^\s*#.*", "", os.fsdecode(b"\n".join(texts)))
-    under_home = root.removeprefix(os.path.expanduser("~"))
-    spellings = [root, *(f"{start}{under_home}" for start in ("~", "$HOME", "${HOME}") if under_home != root)]
-    path = "|".join(map(re.escape, spellings))
-    if match := re.search(rf"""\b(cd |chdir\(|python[\d.]* |PYTHONPATH=|sys\.path.*)["']?({path})(?![\w.-])""", text):
-        return match[0], [root]
-    if match := _DROPS_SEARCH_PATH.search(text):
+def _absolute_mentions(roots: list[str], contents: Mapping[str, bytes]) -> Iterator[tuple[str, str]]:
+    """Where the source names itself by an absolute path: the words, and the path."""
+    home = os.path.expanduser("~")
+    for root in roots:
+        starts = ("~", "$HOME", "${HOME}") if is_within(root, home) else ()
+        spellings = [os.fsencode(one) for one in (root, *(start + root.removeprefix(home) for start in starts))]
+        mention = re.compile(
+            rb"""(?m)^[^#\n]*?((\bcd |chdir\(|PYTHONPATH=.*?|sys\.path.*?)?["']?(?:%b)((?:/[\w.-]+)*))(?![\w.-])"""
+            % b"|".join(map(re.escape, spellings))
+        )
+        for text in (text for text in contents.values() if any(spelling in text for spelling in spellings)):
+            for words, is_searched, rest in mention.findall(text):
+                if (path := root + os.fsdecode(rest)) in contents or is_searched:
+                    yield os.fsdecode(words).strip("'\""), path
+
+
+def _ways_out(
+    listing: Listing, libraries: list[str], contents: Mapping[str, bytes], scripts: list[bytes]
+) -> dict[str, str]:
+    """The user's own files and folders that a run would reach from its copy, each with the words that lead there."""
+    ways = {path: words for words, path in _absolute_mentions(listing.roots, contents)}
+    if match := _DROPS_SEARCH_PATH.search(re.sub(r"(?m)^\s*#.*", "", os.fsdecode(b"\n".join(scripts)))):
         # A script finds the modules beside it without PYTHONPATH, unless Python is isolated.
-        lost = [folder for folder in libraries if folder != root or re.search(r" -\w*I\w*$", match[0])]
-        return (match[0], lost) if lost else (None, [])
-    return None, []
+        is_isolated = re.search(r" -\w*I\w*$", match[0])
+        ways |= {folder: match[0] for folder in libraries if folder != listing.roots[0] or is_isolated}
+    return ways
 
 
 def _left_out(files: set[str]) -> Iterator[str]:
@@ -316,9 +335,7 @@ def _take(root: str, folders: list[str], named: list[str], importable: list[str]
     if too_large:
         limits = f"{MAX_FILE_BYTES >> 20} MiB a file and {MAX_TOTAL_BYTES >> 20} MiB in all"
         listing.problems.append(f"{some(relative(too_large), 3)} would pass the limits of {limits}, and is not kept")
-    # An absolute path among a command's words is led into the copy, and one in a file is not.
-    own_words = words.replace(os.fsencode(root), b".")
-    unfrozen_by, unfrozen = _way_out(root, libraries, [own_words, *(contents.get(path, b"") for path in named)])
+    ways_out = _ways_out(listing, libraries, contents, [words, *(contents.get(path, b"") for path in named)])
     code = Code(
         root=root,
         commit=sent.commit if sent else source.head_commit(root),
@@ -334,8 +351,8 @@ def _take(root: str, folders: list[str], named: list[str], importable: list[str]
         libraries=relative(libraries),
         folders=relative(dict.fromkeys(folders)),
         is_sent=sent is not None,
-        unfrozen_by=unfrozen_by,
-        unfrozen=relative(unfrozen),
+        unfrozen_by=next(iter(ways_out.values()), None),
+        unfrozen=relative(ways_out),
         problems=listing.problems,
     )
     return Snapshot(code, dict(zip(relative(contents), contents.values(), strict=True)))

@@ -36,22 +36,23 @@ _OF_THE_OUTPUT = re.compile(
 )
 # Libraries read these, and they change results.
 _OF_LIBRARIES = re.compile(r"(XLA|JAX)_(?!PYTHON_CLIENT).*|NVIDIA_TF32_OVERRIDE|CUBLAS_WORKSPACE_CONFIG|PYTHONOPTIMIZE")
-_USES_VARIABLES = re.compile(rb"environ|getenv|BaseSettings|auto_envvar_prefix")
 
 
 def variables_read(snapshot: Snapshot | None, words: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
     """Those of the shell that the code or the commands name. Secrets are left out.
 
-    Python may build a name, so in a file that uses variables at all, a word in any case or a prefix counts too.
+    Python may build a name, so a prefix counts too, and so does a word in lower case where a file may raise it.
     """
     texts = [" ".join(words).encode(errors="replace"), *(snapshot.texts() if snapshot else ())]
-    every, users = b"\n".join(texts), b"\n".join(filter(_USES_VARIABLES.search, texts)).upper()
-    prefixes = tuple(prefix.decode() for prefix in re.findall(rb"""["']([A-Z][A-Z0-9_]*_)["'{%]""", users))
+    users = [text for text in texts if b"environ" in text or b"getenv" in text]
+    builders = [text for text in users if b".upper()" in text] + [text for text in texts if b"BaseSettings" in text]
+    every = b"\n".join([*texts, *map(bytes.upper, builders)])
+    prefixes = {one for text in (*users, *builders) for one in re.findall(rb"""["']([A-Z][A-Z0-9_]*_)["'{%]""", text)}
 
     def is_read(name: str) -> bool:
-        word = rb"(?<!\w)%b(?!\w)" % re.escape(raw := name.encode(errors="replace"))
-        is_named = any(raw in text and re.search(word, text) for text in (every, users))
-        return is_named or name.startswith(prefixes) or bool(_OF_LIBRARIES.fullmatch(name))
+        word = re.escape(raw := name.encode(errors="replace"))
+        is_named = re.search(rb"%b(?!\w)(?<!\w%b)" % (word, word), every)  # in this order, the search is fast
+        return bool(is_named or raw.startswith(tuple(prefixes)) or _OF_LIBRARIES.fullmatch(name))
 
     names = (name for name in sorted(environ) if not (_OF_THE_SESSION.fullmatch(name) or _SECRET.search(name)))
     return {name: environ[name] for name in filter(is_read, names)}

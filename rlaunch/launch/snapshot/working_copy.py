@@ -136,6 +136,8 @@ class WorkingCopy:
         self._record = Record(Path(f"{base}.json"), State)
         self._seen: dict[str, tuple[int, int] | None] = {}  # when each folder had last changed, on both sides
         self._removed: set[str] = set()
+        self._state: State | None = None
+        self._stamp = (0, 0, 0)  # of the record that `_state` was read from
 
     @contextmanager
     def _locked(self, patience: float) -> Iterator[None]:
@@ -157,9 +159,14 @@ class WorkingCopy:
         if self._seen and all(self._changed_at(folder) == times for folder, times in self._seen.items()):
             return
         with suppress(TryLater), self._locked(0 if self._seen else LOCK_SECONDS):
-            if state := self._record.read():
+            if self._state is None or self._stamp != _stamp(str(self._record.path)):  # another run has been at it
+                self._state = self._record.read()
+            if state := self._state:
+                before = {folder: dict(entries) for folder, entries in state.folders.items()}
                 self._sync(state)
-                self._record.write(state)
+                if state.folders != before:
+                    self._record.write(state)
+            self._stamp = _stamp(str(self._record.path))
 
     def _sync(self, state: State, is_last_chance: bool = False) -> list[str]:
         """Returns the paths that could not be given a place in the user's folder."""

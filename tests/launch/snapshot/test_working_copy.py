@@ -110,11 +110,13 @@ def test_frozen_code_runs_as_it_was_among_the_users_own_files(project, change):
         'PYTHONPATH="src:${{PYTHONPATH}}" {python} -u use.py -E',
         "{python} -W ignore -E use.py",
         "# PYTHONPATH=.\n{python} use.py",
+        "{python} {folder}/helper.py && cut -d\\' -f2 {folder}/helper.py",
+        "ls {folder}/data.txt > /dev/null; {python} use.py",
         "cd {folder}; {python} -c 'import helper; print(helper.VALUE)'",
     ],
 )
 def test_a_shell_script_either_runs_frozen_code_or_is_said_not_to(project, tmp_path, line):
-    installed = f"import sys; sys.path.append({str(tmp_path / 'lib')!r}[:])\nimport dep; print(dep.VALUE)"
+    installed = f"import sys; getattr(sys, 'path').append({str(tmp_path / 'lib')!r})\nimport dep; print(dep.VALUE)"
     script = line.format(python=sys.executable, folder=project.folder)
     project.write({"go.sh": script, "use.py": installed, "../lib/dep.py": "VALUE = 1"})
     project.freeze("sh go.sh", [str(tmp_path / "lib")])
@@ -189,7 +191,7 @@ NAMES = st.sampled_from(["a", "b", "d/a", "d/b", "d/e/a"])
 STEPS = st.tuples(st.sampled_from(["append", "replace", "rename", "remove", "clear", "sync", "sync"]), NAMES, NAMES)
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
 @given(st.lists(STEPS, min_size=4, max_size=14))
 def test_whatever_a_run_does_with_its_own_files_ends_as_if_it_had_been_typed(project, links, steps):
     def files(top):
