@@ -24,7 +24,7 @@ def test_a_script_needs_neither_dashes_nor_python_and_up_points_here(cli):
 
 
 @pytest.mark.parametrize("mode", ["tmux", "nohup"])
-def test_the_keeper_that_starts_early_keeps_the_run_or_leaves(cli, mode):
+def test_a_run_that_is_refused_stopped_or_broken_leaves_no_process(cli, mode):
     cli.run("run", "-m", mode, "--dry-run", "--", *SLEEP)
     cli.refused("run", "-m", mode, "--set", "no_such_key=1", "--", *SLEEP)
     assert cli.leftovers() == []

@@ -10,6 +10,10 @@ import sys
 import pytest
 from harness import RLAUNCH, SLEEP, python
 
+from rlaunch.config import document
+from rlaunch.config.load import bind_profile
+from rlaunch.launch import start
+
 REPORT = """
 import json, os, sys, time
 facts = dict(executable=sys.executable, prefix=sys.prefix, environ=dict(os.environ), argv=sys.argv[1:],
@@ -128,6 +132,34 @@ def test_gpus_are_counted_within_the_visible_set_and_cores_are_pinned(cli):
     other = report(cli, "other")
     assert other["cores"] == [core] and other["environ"]["OMP_NUM_THREADS"] == "1"
     assert other["environ"]["OWN"] == "run" and "GONE" not in other["environ"]
+
+
+def test_each_replica_has_its_own_port_and_gpu_and_a_process_its_own_interpreter(tmp_path, monkeypatch, bare_venv):
+    monkeypatch.setenv("RLAUNCH_HOME", str(tmp_path))
+    replica = {
+        "command": "python -m pkg.train {port.s-{index}} {gpus} {vars.off} --tag {vars.off}",
+        "count": 2,
+        "gpus": 1,
+    }
+    replica |= {"ready": {"port": "s-{index}"}, "health": {"http": "http://localhost:{port.s-{index}}"}}
+    processes = {
+        "s": replica | {"environ": {"EGL": ["$CUDA_VISIBLE_DEVICES"]}},
+        "named": {"command": "python {port.s-1} {python}", "python": str(bare_venv)},
+        "found": {"command": [str(bare_venv / "bin/python3")]},
+        "wrapped": {"command": "uv run a.py"},
+    }
+    profile = bind_profile([document.from_value({"processes": processes, "vars": {"off": ""}}, "test")], [])
+    environ = {"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "4,7"}
+    planned = start.up(start.Request(profile, "p", mode="nohup", environ=environ, cwd=str(tmp_path)), dry_run=True)
+    first, second, named, found, wrapped = planned.processes
+    ports = [str(planned.manifest.ports[name]) for name in ("s-0", "s-1")]
+    assert [first.argv[3:], second.argv[3:]] == [[ports[0], "4", "--tag", ""], [ports[1], "7", "--tag", ""]]
+    assert ports[0] != ports[1] == str(second.ready.port) and second.health.http.endswith(ports[1])
+    assert (first.env["EGL"], second.env["EGL"], planned.manifest.task) == ("4", "7", "pkg.train")
+    assert named.argv == [str(bare_venv / "bin/python"), ports[1], str(bare_venv / "bin/python")]
+    for process in (named, found):
+        assert (process.env["VIRTUAL_ENV"], process.env["PATH"]) == (str(bare_venv), f"{bare_venv}/bin:{os.defpath}")
+    assert "VIRTUAL_ENV" not in wrapped.env
 
 
 def test_a_death_on_the_way_up_shows_its_error_and_stops_the_rest(cli, mode):

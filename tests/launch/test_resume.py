@@ -2,7 +2,7 @@
 
 import shutil
 
-from harness import SLEEP, TESTS
+from harness import SLEEP, TESTS, python
 
 from rlaunch.config.stored import stored_profile
 from rlaunch.runs import checkpoints
@@ -51,3 +51,27 @@ def test_a_resume_that_works_changes_every_key(cli):
     cli.until(lambda status: status["state"] == "stalled")
     assert cli.dir().manifest().return_tag == "score" and cli.dir().spec("job").read().env["A"] == "2"
     assert stored_profile(cli.dir(), with_environ=True).environ == {"A": "2"}
+
+
+def test_a_finished_result_is_not_replaced_and_a_script_may_clear_its_own_folder(cli):
+    code = "import os, shutil, sys; shutil.rmtree(d := sys.argv[1]); os.mkdir(d)\n"
+    code += "open(d + '/model', 'w').write(os.getenv('LR') + sys.argv[2])"
+    cli.run(
+        "run",
+        "-m",
+        "child",
+        "--name",
+        "run",
+        "--steps",
+        1,
+        "--",
+        *python(code, "{run_dir}", " {steps}"),
+        env={"LR": "3"},
+    )
+    assert "rlaunch rerun run" in cli.refused("resume")
+    cli.run("resume", "--steps", 2)
+    run = cli.dir()
+    assert [(folder / "model").read_text() for folder in (run.path / "output-before-resume-1", run.output)] == [
+        "3 1",
+        "3 2",
+    ]
