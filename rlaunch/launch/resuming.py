@@ -1,24 +1,29 @@
-"""`resume`: launch an ended run again, from where it was last saved."""
+"""Launching a stored run again: `resume` goes on from where it was saved, and `rerun` repeats it as a new run."""
 
 import os
+import re
 import secrets
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rlaunch.common.errors import UserError
+from rlaunch.common.errors import UserError, some
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch import foreign, notifier, plan, warm_start
 from rlaunch.launch.executors import choose_mode
 from rlaunch.launch.shutdown import end_processes, exclusively
-from rlaunch.launch.snapshot import working_copy
-from rlaunch.launch.start import Planned, hand_over, keep_code, launch_record, planned_with_ports
+from rlaunch.launch.snapshot import tracking, working_copy
+from rlaunch.launch.snapshot.listing import SENT_RECORD, folder_with
+from rlaunch.launch.snapshot.record import Snapshot
+from rlaunch.launch.start import Planned, Request, hand_over, keep_code, launch_record, planned_with_ports
+from rlaunch.machine.python import describe
 from rlaunch.runs import home
+from rlaunch.runs.records import Launch
 from rlaunch.runs.rollback import note_before_resume, restore_outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
@@ -115,3 +120,77 @@ def resume(
             warm_start.go_back_to(run, since, len(manifest.launches) - 1)
             hand_over(planned, caller, ports, hold)
     return planned
+
+
+def _as_it_was(run: RunDir, code: Path | None, profile: Profile, notices: list[str]) -> dict[str, str]:
+    """Today's shell, with the variables that the run's code reads as they were then."""
+    caller = plan.caller_environ()
+    if (then := run.variables.read() if is_trusted(run) else None) is None:
+        return caller
+    now = tracking.variables_read(Snapshot.open(code) if code else None, plan.workload_of(profile).code_words(), caller)
+    if ignored := [name for name, value in (now | then).items() if caller.get(name, value) != then.get(name)]:
+        notices.append(
+            f"{some(ignored)}: taken as {run.name} had it, and not from this shell. "
+            f"To change one, add --set environ.{ignored[0]}=VALUE."
+        )
+    return {name: value for name, value in caller.items() if name not in now} | then
+
+
+def rerun_request(
+    run: RunDir, profile: Profile, changes: list[Override], latest_code: bool, trust: bool, notices: list[str]
+) -> Request:
+    """A new run like `run`, whose settings are `profile`. A retry with the same settings joins its sweep."""
+    manifest, kept, trusted = run.manifest(), tracking.versions(run), trust or is_trusted(run)
+    if not trusted:
+        try:
+            profile = foreign.harmless_profile(run)
+        except UserError as error:
+            raise UserError(str(error).replace("rlaunch resume ", "rlaunch rerun ")) from None
+    if manifest.source and not run.inherited_checkpoint.exists():
+        raise UserError(f"The weights that {run.name} began with are gone. Start anew, with `rlaunch up --from RUN`.")
+    code = kept[-1] if kept and trusted and not latest_code else None
+    if code and manifest.code != Snapshot.open(code).code.digest:
+        notices.append(f"{run.name} ran more than one version of its code. This is the last that it kept.")
+    if manifest.code and not (kept or latest_code):
+        raise UserError(f"{run.name} no longer has its code, in {run.code}. Add --latest-code to run today's.")
+    if manifest.built_in and profile.python and not os.path.exists(profile.python):
+        profile = replace(profile, python=None)
+    # On a host, the latest code is what has just been sent, into a folder of its own.
+    is_sent_anew = (
+        latest_code and kept and Snapshot.open(kept[-1]).code.is_sent and folder_with([SENT_RECORD], os.getcwd())
+    )
+    keeps_folder = trusted and not is_sent_anew and (code or os.path.isdir(manifest.cwd))
+    if not (keeps_folder or manifest.built_in or is_sent_anew):
+        raise UserError(f"{manifest.cwd}, where {run.name} was started, is gone. Leave out --latest-code.")
+    is_retry = trusted and not changes and not warm_start.is_done(run)
+    is_elsewhere = is_trusted(run) and not run.path.is_relative_to(home.home())
+    return Request(
+        amend(profile, changes),
+        manifest.profile,
+        name=home.tidy_name(re.sub(r"-rerun(-\d+)?$", "", run.path.name)) + "-rerun",
+        is_numbered=True,
+        mode=manifest.mode,
+        log_dir=run.path.parent if is_elsewhere else None,
+        environ=_as_it_was(run, kept[-1] if kept else None, profile, notices),
+        cwd=manifest.cwd if keeps_folder else os.getcwd(),
+        code=code,
+        labels=run.labels.read() or [],
+        original=run,
+        sweep=manifest.sweep if is_retry else None,
+        after_dir=manifest.after_dir,
+        rerun_of=run.name,
+    )
+
+
+def package_changes(before: Launch, was_chosen: str | None, planned: Planned, environ: Mapping[str, str]) -> list[str]:
+    """Such as `torch 2.3.0 -> 2.4.1`. An interpreter that a wrapper chose is asked again, if it is still there."""
+
+    def changes(python: str, then: dict[str, str]) -> Iterator[str]:
+        is_planned = Path(python).parent == Path(was_chosen or python).parent or not os.path.exists(python)
+        now = planned.manifest.launches[-1].packages if is_planned else describe(python, environ).packages()
+        for name in sorted(then.keys() | now.keys()):
+            if then.get(name) != now.get(name):
+                yield f"{name} {then.get(name, 'absent')} -> {now.get(name, 'absent')}"
+
+    pythons = {before.python: before.packages, **before.other_pythons}
+    return list(dict.fromkeys(change for python, then in pythons.items() for change in changes(python, then)))

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -62,6 +63,8 @@ class Request:
     cwd: str = field(default_factory=os.getcwd)
     code: Path | None = None  # a folder that `Snapshot.write` made
     labels: list[str] = field(default_factory=list)
+    is_numbered: bool = False  # if its name is taken
+    original: RunDir | None = None  # of a rerun, whose inherited weights it takes over
     # These go into the manifest as they are.
     sweep: str | None = None
     after: str | None = None
@@ -160,7 +163,7 @@ def store(planned: Planned) -> None:
 def _enter_copy(planned: Planned, folder: Path) -> None:
     """Frozen code runs in a working copy. What an earlier step of a chain has made is part of its input."""
     snapshot, manifest = Snapshot.open(folder), planned.manifest
-    base = working_copy.enter(planned.run, snapshot, hides_later_source=manifest.after is None)
+    base = working_copy.enter(planned.run, snapshot, hides_later_source=manifest.after_dir is None)
     now = snapshot.digest_now(planned.notices)
     code = manifest.code if now == snapshot.code.digest else digest_of([manifest.code, now])
     planned.manifest = replace(manifest, working_copy=base, code=code)
@@ -278,7 +281,11 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
     profile = request.profile if dry_run else agent_class.with_parent(request.profile, caller, request.cwd)
     notices += agent_class.dry_run_notices(profile)
     profile = plan.resolve(profile, caller, request.cwd)
-    naming = (request.name or home.tidy_name(request.profile_name), request.log_dir, request.name is None)
+    naming = (
+        request.name or home.tidy_name(request.profile_name),
+        request.log_dir,
+        request.is_numbered or not request.name,
+    )
     if request.source:
         warm_start.check_source(request.source, profile)
     mode = choose_mode(request.mode, notices)
@@ -290,6 +297,10 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
                 run.labels.write(list(dict.fromkeys(request.labels)))
             if request.source:
                 manifest = replace(manifest, source=warm_start.copy_checkpoint(request.source, run, notices))
+            if request.original and request.original.inherited_checkpoint.exists():
+                run.checkpoints.mkdir()
+                shutil.copyfile(request.original.inherited_checkpoint, run.inherited_checkpoint)
+                manifest = replace(manifest, source=request.original.manifest().source)
             manifest, variables = keep_code(run, manifest, profile, caller, request.code, hold, notices)
         with planned_with_ports(run, manifest, profile, caller, notices, not (dry_run or hold)) as (planned, ports):
             if not dry_run:
