@@ -32,6 +32,7 @@ COMMANDS = {
     "eval": "play:evaluate",
     "export": "play:export",
     "compare": "compare:compare",
+    "diff": "diff:diff",
     "curves": "compare:curves",
     "sweep": "sweep:sweep",
     "queue": "queue:queue",
