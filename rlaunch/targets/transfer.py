@@ -113,7 +113,7 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parce
     for word in _absolute_paths(profiles[0], code):
         tell(f"{word} is an absolute path, so it means the host's own. A relative one means the copy that is sent.")
     paths = list(_within_limits([*named, *tracked], tell))
-    code_top = Path(snapshot._top) if snapshot else here
+    code_top = Path(snapshot.top) if snapshot else here
     top = Path(os.path.commonpath([here, code_top, *roots, *(path.parent for path in paths)]))
 
     def place(path: Path) -> Path:
