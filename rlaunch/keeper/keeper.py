@@ -11,27 +11,30 @@ from typing import Protocol
 from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.curves.follower import ScriptFollower
-from rlaunch.keeper import process_tree, spare_keeper
-from rlaunch.keeper.anchor import Anchor
-from rlaunch.keeper.backend import BackendError
-from rlaunch.keeper.liveness import Stillness
-from rlaunch.keeper.pool import SupervisorPool
+from rlaunch.keeper import process_tree
+from rlaunch.keeper.guard import FolderGuard
+from rlaunch.keeper.pool import PaneError
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
+from rlaunch.launch.snapshot.tracking import CodeTracker
 from rlaunch.machine import ports
 from rlaunch.runs.files import is_disk_full
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.identity import Identity, Stillness, beating
 from rlaunch.runs.marks import KEEPER_MARK
-from rlaunch.runs.records import KeeperRecord, ProcessRecord
+from rlaunch.runs.records import END_STATES, Cause, KeeperRecord, ProcessRecord
 from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir
 
 GLITCH_SECONDS = 5.0
 WATCH_SECONDS = 3.0
+# When one process's end brings down another, the two may be recorded in either order, and this far apart.
+CHAIN_SECONDS = 1.0
+
+Records = dict[str, ProcessRecord | None]
 
 
 class Pool(Protocol):
-    def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
+    def replace_missing(self, records: Records) -> None:
         """See that every process has a supervisor."""
 
     def dismiss(self) -> None:
@@ -41,36 +44,71 @@ class Pool(Protocol):
 class Keeper:
     def __init__(self, run: RunDir, pool: Pool, record: KeeperRecord) -> None:
         self.run, self.manifest, self._pool, self.record = run, run.manifest(), pool, record
-        self._steps, self._failing, self.anchor = Stillness(), Stillness(), Anchor(run)
+        self._steps, self._failing, self._ends, self._crashes = Stillness(), Stillness(), Stillness(), Stillness()
+        self.folder = FolderGuard(run)
         self._in_foreground = executor_for(self.manifest.mode).in_foreground
+        self._began = time.monotonic() - record.seconds
         self._next_write = self._next_watch = 0.0
         self._script = None if self.manifest.built_in else ScriptFollower(run)
+        self._code = CodeTracker(run)
         self._port_tokens = [ports.reserve(port) for port in self.manifest.ports.values()]
 
-    def _judge_end(self, records: dict[str, ProcessRecord | None]) -> None:
-        needed = [member for member in self.manifest.members if not member.optional]
-        states = {name: record.state for name, record in records.items() if record}
-        # An independent process's failure is reported when the others have ended too.
-        failed = [m.name for m in needed if m.independent and states.get(m.name) == "failed"]
-        deciding = [member.name for member in needed if member.main] or [member.name for member in needed]
-        if all(states.get(name) == "finished" or name in failed for name in deciding):
-            if failed and (first := records[failed[0]]):
-                others = f" ({', '.join(failed[1:])} failed too)" if failed[1:] else ""
-                self.run.end("failed", f"{failed[0]} {first.cause}{others}", first.error)
-            self.run.end("finished", f"{deciding[0]} finished" if len(deciding) == 1 else "its processes finished")
+    def _fail(self, crashed: dict[str, ProcessRecord]) -> None:
+        (name, first), *others = sorted(crashed.items(), key=lambda item: item[1].lost_peer)
+        also = f" ({', '.join(name for name, _ in others)} failed too)" if others else ""
+        self.run.end("failed", f"{name} {first.cause}{also}", first.error, cause=Cause.CRASH)
+
+    def _conclude(self, deciding: dict[str, ProcessRecord], needed: dict[str, ProcessRecord]) -> None:
+        """The deciding processes have all ended. A learner may well exit with 0 because its actor has crashed."""
+        ended = max(record.ended or 0 for record in deciding.values())
+
+        def has_crashed(name: str, record: ProcessRecord) -> bool:
+            is_late = (record.error_time or 0) > ended - 2 * CHAIN_SECONDS
+            if record.state == "finished" or (is_late and record.lost_peer and name not in deciding):
+                return False
+            return record.state == "failed" or (is_late and not self.manifest.built_in)
+
+        if crashed := {name: record for name, record in needed.items() if has_crashed(name, record)}:
+            self._fail(crashed)
+        elif stopped := [name for name, record in deciding.items() if record.held]:
+            self.run.end("stopped", f"{stopped[0]} was stopped, and the others finished", cause=Cause.USER)
+        else:
+            who = next(iter(deciding)) if len(deciding) == 1 else "its processes"
+            self.run.end("finished", f"{who} finished", cause=Cause.DONE)
+
+    def _judge_end(self, records: Records) -> None:
+        members = [member for member in self.manifest.members if not member.optional]
+        needed = {member.name: record for member in members if (record := records[member.name])}
+        names = [member.name for member in members if member.main] or [member.name for member in members]
+        ended = {name: needed[name] for name in names if name in needed and needed[name].state in END_STATES}
+        # While the last to end waits for the user, so does the run.
+        is_over = len(ended) == len(names) and not max(ended.values(), key=lambda record: record.ended or 0).held
+        over_for = self._ends.observe(is_over)
+        if is_over and (over_for >= CHAIN_SECONDS or all(record.state in END_STATES for record in needed.values())):
+            self._conclude(ended, needed)
         # A built-in process that dies before training has begun will only die again.
         first_death_counts = self.manifest.built_in and not self.record.working
-        for member in needed:
-            record = records[member.name]
-            if record and record.cause and not member.independent and (record.state == "failed" or first_death_counts):
-                self.run.end("failed", f"{member.name} {record.cause}", record.error)
+        # An independent process's failure is reported when the others have ended too.
+        dependent = {m.name: needed[m.name] for m in members if not m.independent and m.name in needed}
+        crashed = {
+            name: record
+            for name, record in dependent.items()
+            if record.cause and not record.held and (record.state == "failed" or first_death_counts)
+        }
+        crashed_for = self._crashes.observe(bool(crashed))
+        may_be_an_effect = all(record.lost_peer for record in crashed.values())
+        if crashed and not (may_be_an_effect and (is_over or crashed_for < 2 * CHAIN_SECONDS)):
+            self._fail(crashed)
 
-    def _is_working(self, records: dict[str, ProcessRecord | None]) -> bool:
+    def _is_working(self, records: Records) -> bool:
+        # Those that wait for a long step, or for a process that the user stopped, may wait for days.
+        may_wait = any(it and (it.held or (it.state == "running" and not it.was_ready)) for it in records.values())
         for member in self.manifest.members:
             if (record := records[member.name]) is None:
                 return False
             is_up = record.state in ("running", "finished") or (record.was_ready and not record.cause)
-            if not is_up and not ((member.optional or member.independent) and record.cause):
+            is_excused = record.held or (may_wait and record.state == "waiting")
+            if not (is_up or is_excused or ((member.optional or member.independent) and record.cause)):
                 return False
         if not self.manifest.built_in:
             return True
@@ -84,34 +122,42 @@ class Keeper:
             return False
         return self._steps.observe(object() if debugging else progress and (progress.step, progress.updates)) > timeout
 
-    def _look_despite_glitches(self) -> None:
+    def _check_despite_glitches(self) -> None:
         """A shared file system may fail for a moment, and the run's folder may be in the middle of a rename."""
-        self.anchor.hold()
+        self.folder.check()
         try:
-            self._look()
+            self._check()
             self._failing.observe(object())
+        except PaneError:
+            raise
         except (OSError, RunError) as error:
             if is_disk_full(error) or self._failing.observe(None) > GLITCH_SECONDS:
                 raise
 
-    def _look(self) -> None:
-        self.manifest = self.run.manifest()  # `scale` changes its members
-        records = {member.name: self.run.record(member.name).read() for member in self.manifest.members}
+    def _check(self) -> None:
+        run = self.run
+        self.manifest = run.manifest()  # `scale` changes its members
+        records = {member.name: run.record(member.name).read() for member in self.manifest.members}
         if self._in_foreground and not self.manifest.launches[-1].launcher.is_alive():
-            self.run.end("stopped", "the rlaunch command that ran it in the foreground was killed")
+            run.end("stopped", "the rlaunch command that ran it in the foreground was killed", cause=Cause.USER)
         self._judge_end(records)
-        if self.run.outcome.exists():
+        self.record.seconds = time.monotonic() - self._began
+        if (limit := self.manifest.time_limit) and self.record.seconds >= limit:
+            run.end("stopped", "it reached its time limit", cause=Cause.TIME_LIMIT)
+        if run.outcome.exists():
             return
+        with beating(run.keeper.path):  # a large project takes long to copy
+            self._code.update()
         self._pool.replace_missing(records)
         debugging = any(record and record.state == "debugging" for record in records.values())
         working = self.record.working or debugging or self._is_working(records)
         if working != self.record.working or time.monotonic() >= self._next_write:
             self._next_write = time.monotonic() + 1
             self.record.working, self.record.stalled = working, self._is_stalled(debugging)
-            self.run.keeper.write(self.record)  # its pulse, and how a full disk is noticed
+            run.keeper.write(self.record)  # its heartbeat, and how a full disk is noticed
         if time.monotonic() >= self._next_watch:
             self._next_watch = time.monotonic() + WATCH_SECONDS
-            notifier.watch(self.run)
+            notifier.watch(run)
         if self._script:
             self._script.update(records)
 
@@ -121,10 +167,11 @@ class Keeper:
         try:
             run.keeper.write(self.record)
             while not signals and not run.outcome.exists():
-                self._look_despite_glitches()
+                self._check_despite_glitches()
                 process_tree.reap()
-                time.sleep(0.25 if self.record.working else 0.005 + 0.002 * len(self.manifest.members))
-        except BackendError as error:
+                is_early = not self.record.working and self.record.seconds < 10
+                time.sleep(min(0.02 + 0.002 * len(self.manifest.members), 0.25) if is_early else 0.25)
+        except PaneError as error:
             run.end("stopped" if self.record.working else "failed", str(error))
         except Exception as error:
             if is_disk_full(error):
@@ -134,25 +181,28 @@ class Keeper:
     def close(self) -> None:
         with suppress(OSError):
             self.run.keeper.write(self.record)
-        self._pool.dismiss()
-        if self._script:
-            self._script.finish()
-        undo_failed_resume(self.run)
+        with beating(self.run.keeper.path):
+            self._pool.dismiss()
+            if self._script:
+                self._script.finish()
+            self._code.finish()
+            undo_failed_resume(self.run)
 
 
 def main() -> None:
-    if not (folder := os.environ[KEEPER_MARK] or spare_keeper.await_run()):
-        return
-    run, signals = RunDir(Path(folder)), catch_signals(STOP_SIGNALS)
-    before = run.keeper.read()
-    record = KeeperRecord(Identity.own(), working=bool(before and before.working))
-    manifest = run.manifest()
-    keeper = Keeper(run, SupervisorPool(run, executor_for(manifest.mode).backend(run, manifest)), record)
+    run, signals = RunDir(Path(os.environ[KEEPER_MARK])), catch_signals(STOP_SIGNALS)
+    before = run.keeper.read() or KeeperRecord(Identity.own())
+    record = KeeperRecord(Identity.own(), working=before.working, seconds=before.seconds)
+    keeper = Keeper(run, executor_for(run.manifest().mode).pool(run), record)
     keeper.keep(signals)
     if signals:
-        run.end("stopped", f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown")
-    keeper.close()
-    keeper.anchor.let_go()
+        reason = f"it got {signal.Signals(signals[0]).name} from outside, as at a shutdown"
+        run.end("stopped", reason, cause=Cause.SHUTDOWN)
+    try:
+        keeper.close()
+    finally:
+        run.forget_secrets()
+        keeper.folder.remove_link()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Finding and ending everything that a run's programs started, and nothing else."""
 
+import ctypes
 import os
 import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,40 +16,82 @@ from rlaunch.runs.identity import Identity
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 
 _PR_SET_CHILD_SUBREAPER = 36
-ADOPTS_ORPHANS = sys.platform == "linux"
 
 
 def adopt_orphans() -> None:
     """Make orphaned descendants our children, so that none escapes by forking twice or calling setsid."""
-    if ADOPTS_ORPHANS:
-        import ctypes
-
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def find_programs(
-    run_id: str | None, name: str | None = None, known: Iterable[Identity | None] = (), parent: int | None = None
-) -> list[Identity]:
-    """The marked processes, the `known` ones and `parent`'s children, with all of their descendants.
+def close_inherited_files() -> None:
+    """Only those that are open. A container may allow a billion, and some Pythons would try them one by one."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        if descriptor > 2:
+            with suppress(OSError):
+                os.close(descriptor)
 
-    A keeper and what it started are never a program's, even when a supervisor or a program started it.
-    """
-    children = defaultdict(list)
-    pending = [identity.pid for identity in known if identity and identity.is_alive()]
-    for process in psutil.process_iter(["ppid", "environ"]):
-        environ = process.info["environ"] or {}
-        if KEEPER_MARK in environ and RUN_MARK not in environ:
-            continue
-        children[process.info["ppid"]].append(process.pid)
-        if run_id and environ.get(RUN_MARK) == run_id and name in (None, environ.get(PROCESS_MARK)):
-            pending.append(process.pid)
-    pending += children.pop(parent, [])
-    found = set()
+
+def _environ(pid: int) -> dict[str, str]:
+    try:
+        return psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return {}
+
+
+def _is_ours(pid: int) -> bool:
+    """A keeper, a supervisor or the like. It and all below it are no part of a program, even one that started it."""
+    try:
+        return os.getsid(pid) == pid and KEEPER_MARK in _environ(pid)
+    except OSError:
+        return False
+
+
+def _with_descendants(pids: Iterable[int], children: Callable[[int], list[int] | None]) -> list[Identity]:
+    pending, found = list(pids), set[int]()
     while pending:
-        found.add(pid := pending.pop())
-        pending += children.pop(pid, [])
-    identities = (Identity.of(pid) for pid in found - {os.getpid()})
+        if (pid := pending.pop()) not in found and not _is_ours(pid):
+            found.add(pid)
+            pending += children(pid) or []
+    identities = map(Identity.of, sorted(found - {os.getpid()}))
     return [identity for identity in identities if identity.is_alive()]
+
+
+def find_programs(
+    run_id: str | None,
+    names: Container[str | None] | None = None,
+    known: Iterable[Identity | None] = (),
+    parent: int | None = None,
+) -> list[Identity]:
+    """The marked processes, the `known` ones and `parent`'s children, with all of their descendants."""
+    children = defaultdict(list)
+    roots = [identity.pid for identity in known if identity and identity.is_alive()]
+    for process in psutil.process_iter(["ppid"]):
+        children[process.info["ppid"]].append(process.pid)
+        environ = _environ(process.pid) if run_id else {}
+        if run_id and environ.get(RUN_MARK) == run_id and (names is None or environ.get(PROCESS_MARK) in names):
+            roots.append(process.pid)
+    return _with_descendants([*roots, *children[parent]], children.get)
+
+
+def _child_pids(pid: int) -> list[int] | None:
+    """None where the system does not list them."""
+    lists = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                lists.append(Path(f"/proc/{pid}/task/{thread}/children").read_bytes())
+    return [int(word) for words in lists for word in words.split()] if lists else None
+
+
+def own_programs() -> list[Identity] | None:
+    """After `adopt_orphans`, all that we started. This is far quicker than `find_programs`, where Linux offers it."""
+    children = _child_pids(os.getpid())
+    while children is not None:
+        found, before = _with_descendants(children, _child_pids), children
+        if (children := _child_pids(os.getpid())) == before:  # or an orphan came to us meanwhile
+            return found
+    return None
 
 
 def wait_until_gone(
@@ -81,25 +124,13 @@ def sweep(
     return find()
 
 
-def reap() -> tuple[dict[int, int], bool]:
-    """Exit codes of the children that have ended, by pid, and whether any child is left."""
-    codes: dict[int, int] = {}
+def reap() -> dict[int, int]:
+    """The exit codes of the children that have ended, by pid."""
+    codes = {}
     with suppress(ChildProcessError):
-        while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if pid == 0:
-                return codes, True
-            codes[pid] = os.waitstatus_to_exitcode(status)
-    return codes, False
-
-
-def child_pids(pid: int) -> list[int] | None:
-    """None where the system does not list them. This is far quicker than looking at every process."""
-    try:
-        lists = [path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    except OSError:
-        return None
-    return [int(word) for words in lists for word in words.split()] if lists else None
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    return codes
 
 
 def children_of(parent: Identity) -> list[Identity]:

@@ -11,13 +11,14 @@ import tty
 from contextlib import suppress
 from typing import NamedTuple
 
-from rlaunch.runs.logs import LogWriter
+from rlaunch.curves.printed import open_log
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
 
 RECENT_BYTES = 32 * 1024
 _DEBUGGER_PROMPT = re.compile(rb"(\(+Pdb\+*\)+|ipdb>) ")
-_INPUT_FLAGS, _OUTPUT_FLAGS, _CONTROL_KEYS = 0, 1, 6
+_INPUT_FLAGS, _OUTPUT_FLAGS, _LOCAL_FLAGS, _CONTROL_KEYS = 0, 1, 3, 6
+CTRL_C, ENTER = b"\x03", b"\r"
 
 
 class Pane(NamedTuple):
@@ -27,11 +28,13 @@ class Pane(NamedTuple):
 
 class Terminal:
     def __init__(self, run: RunDir, process: Process) -> None:
-        self._log = LogWriter(run.log(process.name))
+        self._log = open_log(run, process.name)
         self._logs_output = not process.full_screen
         self._awaited = (process.ready.output or "").encode()
         self.recent = b""
         self.saw_awaited_output = False
+        self.awaited_key: bytes | None = None  # the one that is for the supervisor, and not for the program
+        self.saw_awaited_key = False
 
         self._master, self.device = os.openpty()
         os.set_blocking(self._master, False)
@@ -84,9 +87,14 @@ class Terminal:
     def is_at_debugger_prompt(self) -> bool:
         return _DEBUGGER_PROMPT.search(self.recent[-2000:].rpartition(b"\n")[2]) is not None
 
+    @property
+    def is_mid_line(self) -> bool:
+        return self.recent[-1:] not in (b"", b"\n")
+
     def say(self, message: str) -> None:
         line = f"[rlaunch {time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n".encode(errors="replace")
-        line = line if self.recent[-1:] in (b"", b"\n") else b"\n" + line
+        if self.is_mid_line:
+            line, self.recent = b"\n" + line, self.recent + b"\n"
         self._log.write(line)
         self._show(line)
 
@@ -107,6 +115,18 @@ class Terminal:
             self._log.write(output)
         self._show(output)
 
+    def _pass_on(self, keys: bytes) -> None:
+        if self.awaited_key == ENTER:  # there is no program to read the others
+            self.saw_awaited_key |= ENTER in keys or b"\n" in keys
+        elif self.awaited_key == CTRL_C and CTRL_C in keys and not self._reads_ctrl_c():
+            self.saw_awaited_key = True
+        else:
+            os.write(self._master, keys)
+
+    def _reads_ctrl_c(self) -> bool:
+        """A debugger or an editor has its own use for it."""
+        return self.is_at_debugger_prompt or not termios.tcgetattr(self.device)[_LOCAL_FLAGS] & termios.ISIG
+
     def pump(self, seconds: float, wake: int | None = None) -> bool:
         """Wait for output, keys or `wake`, and pass on what came. Whether there was output."""
         sources = [self._master, *self._keyboards, *([] if wake is None else [wake])]
@@ -119,7 +139,7 @@ class Terminal:
                     self._keyboards.remove(source)
                     self.has_pane, self.pane_was_closed = False, True
                 elif (keys := os.read(source, 4096)) and source != wake:
-                    os.write(self._master, keys)
+                    self._pass_on(keys)
         return self._master in readable
 
     def drain(self) -> None:

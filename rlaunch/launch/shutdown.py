@@ -2,15 +2,21 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+
+from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError
-from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
 from rlaunch.runs.files import try_lock
+from rlaunch.runs.identity import wait_while
+from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live, read_status
+
+# NFS may take this long to show another machine's writes.
+SILENT_KEEPER_SECONDS = 60
 
 
 @contextmanager
@@ -37,32 +43,42 @@ def end_processes(run: RunDir) -> None:
         raise RunError(f"Some processes outlived SIGKILL, as a hung driver or disk can cause. See `ps -fp {pids}`.")
 
 
-def _await_other_machine(run: RunDir) -> None:
-    """Its keeper reads the outcome from the shared home, and stops the run."""
-    deadline, host = time.monotonic() + longest_stop(run) + MARGIN_SECONDS, run.manifest().launches[-1].host
-    while is_elsewhere(run):
-        if time.monotonic() > deadline:
-            raise RunError(f"{run.name} was asked to stop, and {host} has not answered. Run `rlaunch down` there.")
-        time.sleep(0.2)
-
-
-def stop_run(run: RunDir, reason: str, by_keyboard: bool = False) -> None:
-    if run.is_copy():
-        return
+def _record_end(run: RunDir, reason: str, cause: Cause) -> None:
     try:
         status = read_status(run)
-    except RunError:
+    except RunError:  # it is damaged
         if is_live(run):
-            run.end("stopped", reason)
-            end_processes(run)
-        raise
+            run.end("stopped", reason, cause=cause)
+        return
     # The lock keeps the queue from starting the run at the moment that it is cancelled.
     with exclusively(run, patience=60) if status.state == "queued" else nullcontext():
         if status.has_ended:  # this is kept only where the run vanished without an outcome
-            run.end("stopped" if status.state == "stopped" else "failed", status.reason or "")
+            run.end("stopped" if status.state == "stopped" else "failed", status.reason or "", cause=Cause.VANISHED)
         else:
-            run.end("stopped", reason, by_keyboard=by_keyboard)
-    if status.state == "elsewhere":
-        _await_other_machine(run)
-    else:
+            run.end("stopped", reason, cause=cause)
+
+
+def ask_to_stop(run: RunDir, reason: str, cause: Cause = Cause.USER, kill_after: float | None = None) -> None:
+    """Returns at once, and the run's keeper does the rest. `kill_after` also hurries a stop that has begun."""
+    if run.is_copy():
+        return
+    _record_end(run, reason, cause)
+    if kill_after is not None and run.unended_mark.exists() and (outcome := run.outcome.read()):
+        with suppress(OSError):
+            run.outcome.write(replace(outcome, kill_after=kill_after))
+
+
+def stop_run(run: RunDir, reason: str, cause: Cause = Cause.USER, kill_after: float | None = None) -> None:
+    """Returns when no process is left, which takes as long as they need to save."""
+    ask_to_stop(run, reason, cause, kill_after)
+    try:
+        is_far = is_elsewhere(run)
+    except RunError:
+        if run.outcome.exists():
+            end_processes(run)
+        raise
+    if not is_far:
         end_processes(run)
+    elif not wait_while(lambda: is_elsewhere(run), run.keeper.path, SILENT_KEEPER_SECONDS):
+        host = run.manifest().launches[-1].host
+        raise RunError(f"{run.name} was asked to stop, and {host} has not answered. Run `rlaunch down` there.")

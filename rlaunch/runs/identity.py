@@ -1,12 +1,22 @@
-"""A process's identity. A pid alone will not do, since pids are reused."""
+"""The two ways to tell that a process lives.
+
+On this machine, its `Identity` says whether it exists. From any machine, a file that it keeps touching, its heartbeat,
+says that it also works.
+"""
 
 import os
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
+
+# A process whose heartbeat has stood still for this long is frozen.
+FROZEN_SECONDS = 15.0
 
 
 @cache
@@ -32,6 +42,8 @@ def _birth(pid: int) -> str | None:
 
 
 class Identity(Struct, frozen=True):
+    """A pid alone will not do, since pids are reused."""
+
     pid: int
     birth: str
 
@@ -58,3 +70,59 @@ class Identity(Struct, frozen=True):
 
 def is_alive(identity: Identity | None) -> bool:
     return identity is not None and identity.is_alive()
+
+
+class Stillness:
+    """For how long a value has stayed the same. It compares no clocks, and time that we slept through is left out."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._seen_at = time.monotonic()
+        self._seconds = 0.0
+
+    def observe(self, value: object) -> float:
+        now = time.monotonic()
+        self._seconds = self._seconds + min(now - self._seen_at, 2.0) if value == self._value else 0.0
+        self._value, self._seen_at = value, now
+        return self._seconds
+
+
+def beat(heartbeat: Path) -> None:
+    with suppress(OSError):
+        heartbeat.touch()
+
+
+def last_beat(heartbeat: Path) -> float:
+    """When the file last changed, or 0."""
+    try:
+        with heartbeat.open("rb") as file:  # opening makes NFS ask the server
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return 0
+
+
+@contextmanager
+def beating(heartbeat: Path) -> Iterator[None]:
+    """Keep a heartbeat going through slow work. It takes a thread, so do not fork in the block."""
+    done = threading.Event()
+
+    def keep_beating() -> None:
+        while not done.wait(1):
+            beat(heartbeat)
+
+    (thread := threading.Thread(target=keep_beating)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def wait_while(condition: Callable[[], object], heartbeat: Path, patience: float = FROZEN_SECONDS) -> bool:
+    """Wait for as long as the process that is to end `condition` keeps working. False if it fell silent first."""
+    silence, pause = Stillness(), 0.01
+    while condition():
+        if silence.observe(last_beat(heartbeat)) > patience:
+            return False
+        time.sleep(pause := min(pause * 1.2, 0.2))
+    return True

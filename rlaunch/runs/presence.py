@@ -2,10 +2,9 @@
 
 import socket
 import time
-from pathlib import Path
 
-from rlaunch.runs.identity import is_alive
-from rlaunch.runs.jobs import JobState, recent_state
+from rlaunch.runs import jobs
+from rlaunch.runs.identity import is_alive, last_beat, wait_while
 from rlaunch.runs.records import END_STATES, Job, Manifest, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 
@@ -89,10 +88,10 @@ class InJob(Presence):
 
     def __init__(self, run: RunDir, manifest: Manifest, job: Job) -> None:
         super().__init__(run, manifest)
-        self._job, self._state, self._keeper = job, recent_state(job), run.keeper.read()
+        self._job, self._state, self._keeper = job, jobs.state_of(run, job), run.keeper.read()
         self.is_live = not self._state.has_ended
         if self._state.is_running and self._keeper and self._keeper.interrupted:  # the records are of its last start
-            self._state = JobState("REQUEUEING")
+            self._state = jobs.JobState("REQUEUEING")
 
     def process(self, record: ProcessRecord) -> tuple[str, int | None]:
         if record.state in END_STATES or not self.is_live:
@@ -102,41 +101,21 @@ class InJob(Presence):
         return record.state, record.program.pid if record.program and record.state != "restarting" else None
 
     def verdict(self) -> Verdict | None:
-        state, keeper, subject = self._state, self._keeper, f"its Slurm job {self._job.id}"
-        if state.is_running:
-            return None
-        if not state.has_ended:
-            return "starting", f"{subject} is {state.name.lower()}" + (f" ({state.reason})" if state.reason else "")
-        how = "has gone" if state.name == "GONE" else f"ended as {state.name}"
-        if state.name == "CANCELLED" or (keeper and keeper.interrupted):
-            return "stopped", f"{subject} {how}"
-        shared = "The run's folder and Python must be on a shared file system"
-        return "failed", f"{subject} {how}. " + (f"See {self.run.keeper_log}" if keeper else shared)
-
-
-def _written_at(path: Path) -> float:
-    try:
-        with path.open("rb"):  # opening makes NFS look again
-            return path.stat().st_mtime
-    except OSError:
-        return 0
+        return jobs.verdict(self.run, self._job, self._state)
 
 
 def _is_live_elsewhere(run: RunDir, manifest: Manifest) -> bool:
     """Call this only when none of the run's processes is alive on this machine."""
-    if run.outcome.exists() and not run.caller_environ.exists():  # a keeper's last act is to remove that
+    if run.outcome.exists() and not run.unended_mark.exists():
         return False
-    written = max(map(_written_at, (run.keeper.path, run.outcome.path, run.manifest_file.path)))
     if manifest.launches[-1].host != socket.gethostname():
+        written = max(map(last_beat, (run.keeper.path, run.outcome.path, run.manifest_file.path)))
         return time.time() - written < SILENT_MACHINE_SECONDS
-    # Two machines may have one name. Then only a record that goes on changing tells the other from a reboot.
-    keeper, before = run.keeper.read(), _written_at(run.keeper.path)
+    # Two machines may have one name. Then only a heartbeat that goes on tells the other from a reboot.
+    keeper, before = run.keeper.read(), last_beat(run.keeper.path)
     if keeper is None or keeper.identity.is_of_this_boot() or time.time() - before > 4 * WATCH_SECONDS:
         return False
-    deadline = time.monotonic() + WATCH_SECONDS
-    while _written_at(run.keeper.path) == before and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return _written_at(run.keeper.path) != before
+    return wait_while(lambda: last_beat(run.keeper.path) == before, run.keeper.path, WATCH_SECONDS)
 
 
 def is_queued(run: RunDir) -> bool:

@@ -182,7 +182,7 @@ class ProcessRecord(Struct):
     gpu_mask: str | None = None
     killed_after: float | None = None  # the seconds that it was given to stop
     activity: str | None = None  # what its supervisor waits for
-    ended: float | None = None
+    ended: float | None = None  # when its program last did, for whatever reason
     lost_peer: bool = False  # its last crash was that of a broken connection
     request: str | None = None  # the id of the last `Request` that was carried out
     requested: float | None = None  # when that was
@@ -215,7 +215,6 @@ class Outcome(Struct, frozen=True):
     reason: str
     time: float
     error: str | None = None
-    by_keyboard: bool = False
     cause: Cause = Cause.OTHER
     kill_after: float | None = None  # `down --timeout`, which overrules each process's own patience
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from rlaunch.common.errors import RunError
+from rlaunch.common.errors import RunError, some
 from rlaunch.runs.presence import Elsewhere, Presence, is_queued, presence_of
 from rlaunch.runs.progress import NonFinite, non_finite_name
-from rlaunch.runs.records import END_STATES, Cause, Heartbeat, Job, Manifest, Member, ProcessRecord, Progress
+from rlaunch.runs.records import END_STATES, Cause, Heartbeat, Job, Manifest, Member, Outcome, ProcessRecord, Progress
 from rlaunch.runs.rundir import RunDir
 
 ACTIVITIES = ("environment", "inference", "learning", "waiting")
@@ -102,17 +102,19 @@ def _process_status(
     return status
 
 
-def _kills(manifest: Manifest, records: dict[str, ProcessRecord | None]) -> str:
-    """What to add to the reason of a run that could not be stopped in good order."""
-    killed = {m.name: r.killed_after for m in manifest.members if (r := records[m.name]) and not m.optional}
-    names = [name for name, seconds in killed.items() if seconds]
-    if not names:
+def _killed(records: dict[str, ProcessRecord | None]) -> dict[str, float]:
+    """The time that each killed process was given. TensorBoard and htop have nothing to lose."""
+    given = {name: record.killed_after for name, record in records.items() if record and name not in ("tb", "htop")}
+    return {name: seconds for name, seconds in given.items() if seconds is not None}
+
+
+def _describe_kills(killed: dict[str, float], outcome: Outcome) -> str:
+    if not killed:
         return ""
-    who = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    return (
-        f". rlaunch had to kill {who}, which did not stop within {killed[names[0]]:g} s. "
-        "For more time to save, raise supervision.stop_timeout"
-    )
+    text = f". rlaunch had to kill {some(list(killed), 3)}"
+    if outcome.kill_after != 0:
+        text += f", which did not stop within {min(killed.values()):g} s"
+    return text + (". For more time to save, raise supervision.stop_timeout" if outcome.kill_after is None else "")
 
 
 def _tunnel(manifest: Manifest, job: Job) -> str:
@@ -135,9 +137,9 @@ def read_status(run: RunDir) -> RunStatus:
     processes = [_process_status(run, m, records[m.name], beats[m.name], presence) for m in manifest.members]
     state: str
     reason: str | None = None
-    error = None
+    error, killed = None, _killed(records)
     if not live and outcome:
-        state, reason, error = outcome.state, outcome.reason + _kills(manifest, records), outcome.error
+        state, reason, error = outcome.state, outcome.reason + _describe_kills(killed, outcome), outcome.error
     elif verdict := presence.verdict():
         state, reason = verdict
     elif keeper is None or not keeper.working:
@@ -184,4 +186,5 @@ def read_status(run: RunDir) -> RunStatus:
         host=manifest.launches[-1].host,
         output=str(run.path / manifest.output),
         cause=None if live else outcome.cause if outcome else Cause.VANISHED,
+        killed=list(killed),
     )

@@ -1,38 +1,41 @@
 """Attaching to a run: tmux's panes, and the logs where there is no tmux."""
 
 import os
-import shutil
 import subprocess
 
+import libtmux
 import psutil
 from harness import RLAUNCH, SLEEP, eventually, python
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlaunch.launch.executors import tmux_layout
+from rlaunch.launch.executors.tmux import own_panes
 from rlaunch.launch.executors.tmux_layout import Candidate, plan_layout
-from rlaunch.launch.executors.tmux_server import TmuxServer, by_name
 
 GREETS = ["sh", "-c", 'echo "I am $RLAUNCH_PROCESS"; exec sleep 600']
+
+
+def panes(cli):
+    return own_panes(libtmux.Server(socket_path=cli.status()["tmux_socket"]))
 
 
 def windows(cli):
     """The panes' names, by window."""
     found = {}
-    for pane in TmuxServer("-S", cli.status()["tmux_socket"]).panes():
-        found.setdefault(pane.window, []).append(pane.name)
+    for name, pane in panes(cli).items():
+        found.setdefault(pane.window_id, []).append(name)
     return list(found.values())
 
 
 def dashboard_processes(cli):
-    panes = TmuxServer("-S", cli.status()["tmux_socket"]).panes()
-    return psutil.Process(next(int(pane.pid) for pane in panes if pane.name == "overview")).children()
+    return psutil.Process(int(panes(cli)["overview"].pane_pid)).children()
 
 
 def test_with_layout_windows_attach_opens_the_overview_from_inside_tmux(cli, pane):
     cli.write(".tmux.conf", "set -g prefix C-a\nrun-shell 'touch hacked'\n")
     profile = cli.profile(settings={"layout": "windows"}, pong=GREETS, **{"pong-2": SLEEP})
-    cli.up(profile, mode="tmux", name="é-run")
+    cli.up(profile, mode="tmux", name="é-run", env={"LC_ALL": "C", "SHELL": "/bin/false"})
     terminal = pane(cli, *RLAUNCH, "attach", size=(200, 50), env={"HOME": str(cli.folder)})
     terminal.shows("é-run ● running", "overview   pong   pong-2", "C-a d: detach")
     terminal.type("S-Right")
@@ -51,8 +54,7 @@ def test_panes_stand_beside_the_dashboard_through_resizes_restarts_and_scaling(c
     terminal = pane(cli, *RLAUNCH, "attach", size=(200, 50))
     terminal.shows("run ● running", "─ server ─", "I am server", "─ worker-1 ─", "I am worker-1")
     server_pid, old = cli.process("server")["pid"], cli.process("worker-0")["pid"]
-    tmux = TmuxServer("-S", cli.status()["tmux_socket"])
-    tmux.call([["kill-pane", "-t", next(it.id for it in tmux.panes() if it.name == "worker-0")]])
+    panes(cli)["worker-0"].kill()
     cli.until_restarted("worker-0", old)
     eventually(lambda: windows(cli) == [["overview", "server", "worker-0", "worker-1"]])
     cli.until(lambda status: status["by_name"]["worker-1"]["pid"])
@@ -78,17 +80,17 @@ def test_attach_shows_a_process_whole_and_reopens_a_closed_dashboard(cli, pane):
     whole = pane(cli, *RLAUNCH, "attach", "second", size=(200, 50))
     eventually(lambda: whole.screen().startswith("I am second\n"))
     assert windows(cli) == [["overview", "first"], ["second"]]
-    TmuxServer("-S", cli.status()["tmux_socket"]).call([["kill-pane", "-t", "%0"]])
+    panes(cli)["overview"].kill()
     pane(cli, *RLAUNCH, "attach", size=(200, 50)).shows("run ● running", "─ first ─", "─ second ─")
     assert [process["restarts"] for process in cli.status()["processes"]] == [0, 0]
 
 
 def test_q_is_typed_to_a_script_that_has_the_focus(cli, pane):
     cli.up(cli.profile(job=["sh", "-c", 'echo ready; read -r line; echo "got $line"; exec sleep 600']), mode="tmux")
-    terminal, tmux = pane(cli, *RLAUNCH, "attach", size=(200, 50)), TmuxServer("-S", cli.status()["tmux_socket"])
+    terminal = pane(cli, *RLAUNCH, "attach", size=(200, 50))
     terminal.shows("run ● running", "ready", "(q: detach)")
     terminal.type("S-Down")
-    eventually(lambda: by_name(tmux.panes())["job"].is_active)
+    eventually(lambda: panes(cli)["job"].pane_active == "1")
     terminal.type("quit", "Enter")
     assert "(q: detach)" not in terminal.shows("got quit")
 
@@ -119,15 +121,13 @@ def test_a_large_terminal_shows_the_server_the_first_workers_and_htop():
     assert list(layout.rows) == ["ps", *(f"worker-{index}" for index in range(5)), "htop"]
 
 
-def test_a_tmux_without_a_second_status_line_starts_and_attaches(cli, pane):
-    """A stand-in for tmux 2.7, which refuses the options that came with 2.9."""
-    refuses = 'case "$*" in *"status 2"*|*status-format\\[*) echo "bad value: 2" >&2; exit 1;; esac'
-    old = cli.write("old/tmux", f'#!/bin/sh\n{refuses}\nexec {shutil.which("tmux")} "$@"\n')
+def test_a_tmux_that_is_too_old_for_libtmux_gives_nohup_mode_and_says_why(cli):
+    old = cli.write("old/tmux", "#!/bin/sh\necho tmux 2.7\n")
     old.chmod(0o755)
     env = {"PATH": f"{old.parent}{os.pathsep}{cli.env['PATH']}"}
-    cli.up(cli.profile(job=GREETS), mode="tmux", env=env)
-    screen = pane(cli, *RLAUNCH, "attach", env=env).shows("run ● running", "I am job")
-    assert screen.splitlines()[-1].endswith("F12: detach")
+    said = cli.run("up", cli.profile(job=GREETS), "--name", "run", env=env).stderr
+    assert "tmux 2.7 is too old" in said and "3.2a" in said and "nohup mode" in said
+    assert (cli.status()["mode"], cli.status()["state"]) == ("nohup", "running")
 
 
 def test_logs_shows_a_bar_as_it_moves_and_q_quits(cli, pane):

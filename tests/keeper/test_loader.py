@@ -7,6 +7,8 @@ import psutil
 import pytest
 from harness import ENDLESS, eventually
 
+from rlaunch.keeper.process_tree import find_programs
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the loader")
 
 # Python imports it at each start. It counts the imports of torch, and can fail the first.
@@ -17,7 +19,7 @@ class Counter:
     def find_spec(self, name, *_):
         if name == "torch" and "RLAUNCH_KEEPS" in os.environ and os.path.exists("break-the-loader"):
             raise ImportError("broken")
-        if name == "torch" and sys.argv[0].endswith("run_module.py"):
+        if name == "torch" and sys.argv[0].endswith("run_module.py") and ":" not in sys.argv[1]:
             with open("imports", "a") as file:
                 file.write(".")
 
@@ -37,10 +39,13 @@ def test_one_import_serves_all_and_each_fork_is_a_program_of_its_own(cli, mode):
     for name in ("ps", "worker-0", "worker-1"):
         program, spec = psutil.Process(cli.process(name)["pid"]), run.spec(name).require()
         supervisor = psutil.Process(run.record(name).require().supervisor.pid)
-        assert list(filter(None, program.cmdline())) == spec.argv and program.parent() == supervisor
-        assert spec.env.items() - {("TERM", spec.env["TERM"])} <= program.environ().items()
-        assert "RLAUNCH_RUN_ID" not in supervisor.environ()
-        assert not any(file.path == str(run.pulse(name)) for file in program.open_files())
+        title = " ".join(program.cmdline())
+        assert title.startswith(f"{spec.argv[0]} {name} rlaunch.train.") and program.parent() == supervisor
+        assert supervisor.name() == f"rlaunch:{name}"
+        assert spec.env.items() - {("RLAUNCH_PROCESS", name)} <= program.environ().items()
+        found = [identity.pid for identity in find_programs(run.manifest().id)]
+        assert program.pid in found and supervisor.pid not in found
+        assert not any(file.path == str(run.supervisor_heartbeat(name)) for file in program.open_files())
 
     cli.until_restarted("worker-1", cli.kill("worker-1", signal.SIGTERM))
     assert "was killed by signal 15" in run.log("worker-1").read_text()

@@ -1,6 +1,8 @@
 """Whatever stands between rlaunch and a trainer, the trainer gets the signal, its terminal and its time."""
 
 import signal
+import subprocess
+import time
 
 import pytest
 from harness import SLEEP, eventually, python
@@ -20,6 +22,45 @@ for _ in range(8):
     print("saving", flush=True)
 open(name + ".saved", "w").write(" ".join(came))
 print("saved", flush=True)
+"""
+# A second signal would interrupt its save.
+FINALLY = """
+import sys, time
+name = sys.argv[1]
+try:
+    open(name + ".up", "w").close()
+    time.sleep(600)
+finally:
+    for _ in range(8):
+        time.sleep(0.1)
+        print("saving", flush=True)
+    open(name + ".saved", "w").close()
+"""
+FORWARDER = """
+import os, signal, subprocess, sys, time
+name, how, place = sys.argv[1:]
+ranks = []
+for number in (signal.SIGINT, signal.SIGTERM)[: 1 + (place == "session")]:
+    signal.signal(number, lambda number, _: [rank.send_signal(number) for rank in ranks])
+for one in (name + "-too", name):
+    ranks.append(subprocess.Popen([sys.executable, "f.py", one], start_new_session=place == "session"))
+    while one != name and not os.path.exists(one + ".up"):
+        time.sleep(0.05)
+for rank in ranks:
+    rank.wait(600 if how == "poll" else None)
+"""
+SLOW_SAVE = """
+import os, time
+try:
+    open("slow.up", "w").close()
+    print("up", flush=True)
+    time.sleep(600)
+finally:
+    with open("model", "wb", buffering=0) as file:
+        while not os.path.exists("enough"):
+            file.write(b"weights")
+            time.sleep(0.05)
+    open("slow.saved", "w").write("yes")
 """
 WRAPPERS = {
     "direct": "exec python t.py direct",
@@ -42,7 +83,7 @@ def test_a_trainer_behind_any_wrapper_saves_on_one_signal(cli):
     cli.write("t.py", TRAINER)
     cli.write("train.sh", "#!/bin/bash\npython t.py script\necho done\n").chmod(0o755)
     cli.up(cli.profile(**{name: trainer(name, script) for name, script in WRAPPERS.items()}), mode="tmux")
-    assert "kill" not in cli.run("down").text
+    assert "kill" not in cli.run("down").stdout
     assert {path.stem: path.read_text() for path in cli.folder.glob("*.saved")} == dict.fromkeys(WRAPPERS, "SIGTERM")
     assert not (cli.folder / "never.up").exists()
     for log in (cli.folder / "tee.log", cli.folder / "substitution.log", cli.dir().log("script")):
@@ -52,7 +93,7 @@ def test_a_trainer_behind_any_wrapper_saves_on_one_signal(cli):
 def test_stop_signal_int_and_a_background_job_that_cannot_get_it(cli):
     cli.write("t.py", TRAINER)
     front = trainer("front", "python t.py front SIGINT SIGTERM | tee log", stop_signal="INT")
-    back = trainer("back", "python t.py back SIGINT SIGTERM & wait", stop_signal="INT")
+    back = trainer("back", "python -E t.py back SIGINT SIGTERM & wait", stop_signal="INT")
     cli.up(cli.profile(front=front, back=back))
     cli.run("down")
     assert (cli.read("front.saved"), cli.read("back.saved")) == ("SIGINT", "SIGTERM")
@@ -97,12 +138,99 @@ def test_a_trainer_saves_though_its_supervisor_is_killed(cli):
     assert cli.read("job.saved") == "SIGTERM"
 
 
-def test_a_kill_is_reported_with_its_key(cli):
-    deaf = trainer("deaf", "trap '' TERM; touch deaf.up; sleep 600; true")
-    cli.up(cli.profile(settings={"supervision": {"stop_timeout": 0.5}}, deaf=deaf, other=SLEEP))
-    for text in (cli.run("down").stdout, cli.status()["reason"]):
-        assert "had to kill deaf, which did not stop within 0.5 s" in text and "supervision.stop_timeout" in text
+def test_a_script_with_no_handler_runs_its_finally_once_behind_any_wrapper(cli):
+    cli.write("f.py", FINALLY)
+    cli.write("forward.py", FORWARDER)
+    scripts = {
+        "plain": "exec python f.py plain",
+        "piped": "python f.py piped | tee log; python f.py never",
+        "behind": "python f.py behind & wait",
+        "trapped": "trap 'kill -INT $!; wait' TERM INT; python f.py trapped & wait",
+        "uv": "exec uv run --offline --no-project --no-cache --python {python} f.py uv",
+        "timeout": "timeout 600 python f.py timeout",
+        "run": """exec python -c 'import subprocess; subprocess.run(["python", "f.py", "run"])'""",
+        "waits": "exec python forward.py waits wait group",
+        "polls": "exec python forward.py polls poll group",
+        "sessions": "exec python forward.py sessions poll session",
+    }
+    cli.up(cli.profile(**{name: trainer(name, script) for name, script in scripts.items()}))
+    assert "kill" not in cli.run("down").stdout
+    forwarded = {f"{name}-too" for name in ("waits", "polls", "sessions")}
+    assert {path.stem for path in cli.folder.glob("*.saved")} == scripts.keys() | forwarded
+    assert not (cli.folder / "never.up").exists()
+
+
+def test_torchruns_ranks_each_save_on_one_signal(cli):
+    """The second rank exits at once. Had it been signalled behind torchrun's back, torchrun would end the first."""
+    code = "import os, sys\nsys.argv[1:] = ['rank' + os.environ['RANK']]\n"
+    cli.write("f.py", code + FINALLY.replace("range(8)", "range(15 if name == 'rank0' else 0)"))
+    cli.up(cli.profile(job=trainer("rank0", "python -m torch.distributed.run --standalone --nproc-per-node 2 f.py")))
+    eventually((cli.folder / "rank1.up").exists)
+    assert "kill" not in cli.run("down").stdout
+    assert {path.stem for path in cli.folder.glob("*.saved")} == {"rank0", "rank1"}
+
+
+def test_a_save_outlasts_the_timeout_while_a_process_that_ignores_the_signal_is_killed_and_reported(cli):
+    logs = "import signal, time\nfor n in (2, 15): signal.signal(n, lambda *_: None)\nlog = open('logs.up', 'w')\n"
+    logs += "while True: print('step', file=log, flush=True); time.sleep(0.1)"
+    processes = {
+        "deaf": trainer("deaf", "trap '' TERM INT; touch deaf.up; sleep 600; true"),
+        "logs": {"command": python(logs), "ready": {"file": "logs.up"}},
+        "slow": {"command": python(SLOW_SAVE), "ready": {"file": "slow.up"}},
+    }
+    cli.up(cli.profile(settings={"supervision": {"stop_timeout": 1}}, other=SLEEP, **processes))
+    down = cli.spawn("down", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    status = cli.until(lambda status: status["killed"] == ["deaf", "logs"] and status["by_name"]["slow"]["activity"])
+    assert status["by_name"]["slow"]["activity"] == f"is writing {cli.folder / 'model'}"
+    cli.write("enough", "")
+    said = down.communicate()[0]
+    assert down.returncode == 1 and "slow is writing" in said and cli.read("slow.saved")
+    for text in (said, cli.json("wait", code=1)["reason"]):
+        assert "had to kill deaf, logs, which did not stop within 1 s" in text and "supervision.stop_timeout" in text
     assert "supervision.stop_timeout" in cli.dir().log("deaf").read_text()
+
+
+def test_timeout_force_and_a_second_ctrl_c_cut_a_save_short_and_say_so(cli):
+    profile = cli.profile(slow={"command": python(SLOW_SAVE), "ready": {"output": "up"}})
+    for name, mode in {"timeout": "nohup", "force": "nohup", "twice": "child"}.items():
+        cli.up(profile, name=name, mode=mode)
+    assert "not both" in cli.refused("down", "force", "--force", "--timeout", 1)
+    assert "kill slow, which did not stop within 0.5 s" in cli.run("down", "timeout", "--timeout", 0.5, code=1).stdout
+
+    patient = cli.spawn("down", "force")
+    cli.foreground.send_signal(signal.SIGINT)
+    for name in ("force", "twice"):
+        cli.until(lambda status: status["by_name"]["slow"]["activity"], name)
+    assert "had to kill slow" in cli.run("down", "force", "--force", code=1).stdout and patient.wait() == 1
+    cli.foreground.send_signal(signal.SIGINT)
+    assert cli.foreground.wait() == 1 and cli.status("twice")["killed"] == ["slow"]
+    assert not (cli.folder / "slow.saved").exists()
+
+
+def test_a_signal_at_any_moment_of_the_start_leaves_no_run_going(cli):
+    profile = cli.profile(job=SLEEP)
+    for name, mode in {"lock": "child", "record": "child", "detached": "nohup"}.items():
+        command, run = cli.spawn("up", profile, "--name", name, "--mode", mode), cli.dir(name)
+        while not (run.keeper.path if name == "record" else run.keeper_lock).exists():
+            assert command.poll() is None
+            time.sleep(0.002)
+        command.terminate()
+        assert command.wait() == (0 if mode == "child" else 143)
+        assert (cli.status(name)["state"], cli.status(name)["cause"]) == ("stopped", "user")
+    assert cli.leftovers() == []
+
+
+def test_a_time_limit_saves_and_stops_though_the_keeper_is_replaced(cli):
+    cli.write("t.py", TRAINER)
+    cli.up(cli.profile(job=trainer("job", "python t.py job")), "--time-limit", "1h")
+    run = cli.dir()
+    keeper = run.keeper.read()
+    keeper.identity.signal(signal.SIGSTOP)
+    keeper.seconds = 3599.5
+    run.keeper.write(keeper)
+    keeper.identity.signal(signal.SIGKILL)
+    final = cli.json("wait")
+    assert (final["state"], final["cause"], cli.read("job.saved")) == ("stopped", "time-limit", "SIGTERM")
 
 
 def test_the_terminal_is_the_supervisors_and_serves_every_restart(cli):

@@ -12,16 +12,19 @@ from harness import RLAUNCH, SLEEP, eventually, is_running, python
 
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.logs import MAX_LOG_BYTES
+from rlaunch.runs.records import RUN_FORMAT
 
 STEADY = {"command": SLEEP, "restart": "on-failure"}
 SAVES_ON_SIGTERM = """
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), open("saved", "w").write("yes"), sys.exit(0)))
+open("up", "w").write("yes")
 time.sleep(600)
 """
 ESCAPES = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 for env in (None, {}):
     if os.fork() == 0:
@@ -113,6 +116,7 @@ def test_a_run_finishes_though_its_keeper_is_lost_as_its_last_process_ends(cli, 
 
 def test_a_killed_tmux_server_stops_the_run_and_status_says_so(cli):
     cli.up(cli.profile(job=python(SAVES_ON_SIGTERM)), mode="tmux")
+    cli.read("up")
     cli.dir().tmux.read().server.signal(signal.SIGKILL)
     final = cli.json("wait")
     assert final["state"] == "stopped" and "tmux" in final["reason"]
@@ -128,7 +132,7 @@ def test_after_every_supervisor_vanishes_status_tells_the_truth_and_down_finds_t
     status = cli.until(lambda status: status["state"] == "failed")
     assert "vanished" in status["reason"] and is_running(status["by_name"]["job"]["pid"])
     assert "Some processes are left" in cli.run("status", "run").stdout
-    cli.run("down")
+    assert cli.json("status", "run")["cause"] == "vanished" and "had to kill job" in cli.run("down", code=1).stdout
     assert cli.leftovers() == [] and cli.status()["state"] == "failed"
 
 
@@ -153,15 +157,16 @@ def test_after_a_reboot_a_reused_pid_is_not_ours(cli):
 
 def test_down_removes_grandchildren_that_ignore_sigterm_and_call_setsid(cli, mode):
     cli.up(cli.profile(settings=IMPATIENT, job=python(ESCAPES)), mode=mode)
-    pids = [int(pid) for pid in cli.read("pids").split()]
+    pids = eventually(lambda: len(pids := [int(pid) for pid in cli.read("pids").split()]) == 2 and pids)
     assert len(pids) == 2 and all(map(is_running, pids))
-    cli.run("down")
+    assert "had to kill job" in cli.run("down", code=1).stdout
     assert not any(map(is_running, pids))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_child_mode_saves_and_stops(cli, number):
     cli.up(cli.profile(job=python(SAVES_ON_SIGTERM)), mode="child")
+    cli.read("up")
     cli.foreground.send_signal(number)
     assert cli.foreground.wait() == (-number if number == signal.SIGKILL else 0)
     assert cli.json("wait")["state"] == "stopped" and cli.read("saved") == "yes"
@@ -279,7 +284,7 @@ def test_deleting_a_live_runs_folder_leaves_no_process(cli, mode):
 def test_a_run_of_a_newer_format_asks_for_an_upgrade(cli):
     cli.run("up", cli.profile(job="true"), "--name", "run", "--mode", "child")
     path = cli.dir().manifest_file.path
-    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    path.write_text(path.read_text().replace(f'"format": {RUN_FORMAT}', '"format": 99'))
     assert "Upgrade rlaunch" in cli.refused("status", "run", code=1)
     assert cli.json("status") == []
 

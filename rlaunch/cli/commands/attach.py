@@ -6,7 +6,10 @@ import sys
 import time
 
 from rlaunch.cli import options, output, subject
+from rlaunch.cli.views import foreground
+from rlaunch.cli.views.following import Follower
 from rlaunch.common.errors import RunError
+from rlaunch.launch.executors.tmux import prepare_attach
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live, read_status
 
@@ -19,13 +22,8 @@ def _has_terminal() -> bool:
 
 
 def attach_to(run: RunDir, process: str | None) -> None:
-    from rlaunch.cli.views import foreground
-    from rlaunch.cli.views.following import Follower
-
     live, tmux = is_live(run), run.tmux.read()
     if live and tmux and tmux.server.is_alive() and _has_terminal():
-        from rlaunch.launch.executors.tmux import prepare_attach
-
         # Without TMUX, tmux agrees to open inside another tmux.
         environ = {name: value for name, value in os.environ.items() if name != "TMUX"}
         client = subprocess.run(prepare_attach(run, tmux, process), env=environ)
@@ -53,11 +51,9 @@ def attach(run: options.Run = None, process: options.ProcessName = None) -> None
     if not found.sweep:
         attach_to(found.runs()[0], process)
     elif _has_terminal():
-        from rlaunch.cli.views.dashboard import Dashboard
+        from rlaunch.cli.dashboard.app import Dashboard
 
-        if chosen := Dashboard(found.runs).run_until_quit():
+        if chosen := Dashboard(found).run():
             attach_to(chosen, process)
     else:
-        from rlaunch.cli.views.following import Follower
-
         Follower(found, process, sys.stdout).follow(RECENT_LINES)

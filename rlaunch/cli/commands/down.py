@@ -1,19 +1,23 @@
 """`rlaunch down`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rlaunch.cli import options, output
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.cli.views import foreground
+from rlaunch.cli.views import status as status_view
+from rlaunch.cli.views import sweep as sweep_view
+from rlaunch.common.errors import RunError, UserError, some
+from rlaunch.launch.shutdown import ask_to_stop, stop_run
+from rlaunch.queue import sweep
+from rlaunch.queue.control import withdraw_all
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live, read_status
-
-if TYPE_CHECKING:
-    from rlaunch.queue.sweep import SweepDir
 
 REASON = "`rlaunch down` was run"
 
@@ -27,89 +31,94 @@ def _needs_stopping(run: RunDir) -> bool:
         return is_live(run)
 
 
-def _stop(run: RunDir) -> None:
-    from rlaunch.cli.views import status as status_view
-    from rlaunch.launch.shutdown import stop_run
+@contextmanager
+def _watching(runs: list[RunDir], kill_after: float | None) -> Iterator[None]:
+    """Show what these live runs wait for, and fail afterwards if any process had to be killed."""
+    try:
+        with foreground.showing_waits(runs, "`rlaunch down --force` does not wait." * (kill_after is None)):
+            yield
+    except KeyboardInterrupt:
+        output.fail("The stop goes on in the background. `rlaunch down --force` kills what is left.", 130)
+    cut_short = []
+    for run in runs:
+        with suppress(UserError, OSError):
+            cut_short += [run.name] if read_status(run).killed else []
+    if cut_short:
+        raise RunError(f"Processes of {some(cut_short)} were killed, so their latest work may not be saved.")
 
-    stop_run(run, REASON)
+
+def _say_stopped(run: RunDir) -> None:
     status = read_status(run)
     output.console().print(status_view.headline(status), status_view.progress_line(status), sep="\n", soft_wrap=True)
 
 
-@contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError) as error:
-        problems.append(str(error))
+def _stop_all(kill_after: float | None) -> None:
+    withdrawn = withdraw_all(REASON)  # first, since each run that stops makes room for another
+    if withdrawn.cancelled:
+        print(f"Cancelled {len(withdrawn.cancelled)} queued run(s): {some([it.name for it in withdrawn.cancelled])}")
+    targets, problems = list(filter(_needs_stopping, home.all_runs())), []
+    with _watching(targets, kill_after):
+        for run in targets:
+            with suppress(UserError, OSError):  # all begin to save at once, and the loop below reports any trouble
+                ask_to_stop(run, REASON, kill_after=kill_after)
+        for run in targets:
+            try:
+                stop_run(run, REASON, kill_after=kill_after)
+                _say_stopped(run)
+            except (UserError, OSError) as error:
+                problems.append(str(error))
+        if problems := problems + withdrawn.finish(print):
+            raise RunError("\n".join(problems))
 
 
-def _stop_all() -> None:
-    """First whatever could start more runs, since each run that stops makes room for another."""
-    from rlaunch.cli.views.sweep import say_stopped, stop
-    from rlaunch.queue import census, sweep, sweep_control
-    from rlaunch.queue.store import QueueDir
-
-    problems, withdrawn = list[str](), []
-    for folder in sweep.live_sweeps():
-        with _noting(problems):
-            if folder.is_on_hosts:
-                stop(folder)
-            elif not sweep_control.is_elsewhere(folder):
-                withdrawn.append((folder, sweep_control.withdraw(folder)))
-    for run in list(census.waiting_runs(QueueDir())):
-        with _noting(problems):
-            _stop(run)
-    targets = list(filter(_needs_stopping, home.all_runs()))
-    for run in targets:
-        with suppress(UserError, OSError):  # all begin to save at once, and the loop below reports any trouble
-            if read_status(run).state in ("running", "stalled"):
-                run.end("stopped", REASON)
-    for run in targets:
-        with _noting(problems):
-            _stop(run)
-    for folder, attempt in withdrawn:
-        with _noting(problems):
-            sweep_control.announce_end(folder, attempt)
-            say_stopped(folder)
-    if problems:
-        raise RunError("\n".join(problems))
-
-
-def _only_sweep() -> "SweepDir | None":
+def _only_sweep() -> sweep.SweepDir | None:
     """The one sweep that is going, if nothing else is."""
-    from rlaunch.queue import sweep
-
     going = sweep.live_sweeps()
     if not going:
         return None
     others = [run.name for run in home.unended_runs() if is_live(run) and not sweep.going_sweep_of(run)]
     if len(going) + len(others) > 1:
-        raise UserError(f"Several fit. Name one, or give --all: {', '.join([*(f.name for f in going), *others])}.")
+        raise UserError(f"Several fit. Name one, or give --all: {some([*(f.name for f in going), *others])}.")
     return going[0]
+
+
+def _stop_sweep(folder: sweep.SweepDir, kill_after: float | None) -> None:
+    runs = [run for run in home.unended_runs() if (its := sweep.going_sweep_of(run)) and its.name == folder.name]
+    with _watching(runs, kill_after):
+        sweep_view.stop(folder)
 
 
 def down(
     run: options.Run = None,
     every: Annotated[bool, typer.Option("--all", help="Stop every live run and sweep, and empty the queue.")] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="Wait exactly this long for saves, then kill what is left."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Kill at once, with no time to save.")] = False,
 ) -> None:
-    """Checkpoint, stop, and leave no process. Takes a run or a sweep, and cancels a queued run.
+    """Let a run save, stop it, and leave no process. Takes a run or a sweep, and cancels a queued run.
+
+    It waits for a save that is going on, and exits with 1 if it had to kill anything.
 
     \b
-    Example:
+    Examples:
       rlaunch down pong-feudal
+      rlaunch down --all --timeout 60
     """
-    from rlaunch.queue import sweep
-
     if every and run:
         raise UserError("Name a run or give --all, not both.")
+    if timeout is not None and (force or not math.isfinite(timeout)):
+        raise UserError("Give --timeout a number of seconds, or give --force, but not both.")
+    kill_after = 0 if force else timeout
     if every:
-        _stop_all()
+        _stop_all(kill_after)
     elif folder := sweep.named(run) if run else _only_sweep():
-        from rlaunch.cli.views import sweep as sweep_view
-
-        sweep_view.stop(folder)
+        _stop_sweep(folder, kill_after)
     else:
-        _stop(chosen := home.choose_run(run, prefer=is_live))
-        if folder := sweep.going_sweep_of(chosen):
-            output.note(f"Its sweep goes on with the other runs. To stop that too: rlaunch down {folder.name}")
+        chosen = home.choose_run(run, prefer=is_live)
+        with _watching([chosen] if chosen.unended_mark.exists() else [], kill_after):
+            stop_run(chosen, REASON, kill_after=kill_after)
+            _say_stopped(chosen)
+            if folder := sweep.going_sweep_of(chosen):
+                output.note(f"Its sweep goes on with the other runs. To stop that too: rlaunch down {folder.name}")

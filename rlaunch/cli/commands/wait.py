@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rlaunch.cli import options, output, subject
+from rlaunch.cli.views import foreground
 from rlaunch.runs.status import is_live, read_status
 
 
@@ -14,13 +15,12 @@ def wait(
     timeout: Annotated[float | None, typer.Option(min=0, help="Give up after these seconds; exits 124.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Wait for a run or a sweep to end. Exits with 1 if it failed.
+    """Wait for a run or a sweep to end. Exits with 1 if it failed, or if a stop had to kill something.
 
     \b
     Example:
       rlaunch wait pong-a3c && rlaunch eval pong-a3c
     """
-    from rlaunch.cli.views import foreground
 
     if (found := subject.find(run)).sweep:
         from rlaunch.cli.views import sweep as sweep_view

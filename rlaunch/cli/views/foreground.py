@@ -3,19 +3,23 @@
 import shlex
 import signal
 import sys
+import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import typer
+from rich.text import Text
 
 from rlaunch.cli import output
 from rlaunch.cli.views import status as status_view
 from rlaunch.cli.views.following import Follower
+from rlaunch.common.errors import UserError, some
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
-from rlaunch.launch.shutdown import stop_run
+from rlaunch.launch.shutdown import ask_to_stop, stop_run
 from rlaunch.launch.start import Planned
 from rlaunch.runs.rollback import restore_outcome
 from rlaunch.runs.rundir import RunDir
@@ -24,8 +28,57 @@ from rlaunch.runs.status import RunStatus, is_live, read_status
 QUEUE_PATIENCE_SECONDS = 8
 
 
+def _activities(runs: Sequence[RunDir]) -> str:
+    found = []
+    for run in runs:
+        with suppress(OSError):
+            busy = {name: it.activity for name, it in sorted(run.records().items()) if it.activity}
+            found += [f"{f'{run.name}: ' * (len(runs) > 1)}{name} {activity}" for name, activity in busy.items()]
+    return some(found, 3) if found else ""
+
+
+@contextmanager
+def showing_waits(runs: Sequence[RunDir], hint: str, tick: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """While the block waits for processes to stop, say which and why."""
+    console, done = output.console(stderr=True), threading.Event()
+
+    def show() -> None:
+        shown, shown_at = "", 0.0
+        with suppress(OSError), console.status("Stopping") as spinner:
+            while not done.wait(0.25):
+                tick()
+                if not (text := _activities(runs)) or text == shown:
+                    continue
+                spinner.update(Text(line := f"{text}. {hint}".strip()))
+                if not console.is_terminal and time.monotonic() > shown_at + 5:
+                    shown, shown_at = text, time.monotonic()
+                    console.print(Text(line), soft_wrap=True)
+
+    (thread := threading.Thread(target=show, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _stop(run: RunDir, reason: str, signals: list[int]) -> None:
+    """As in a terminal, a second Ctrl-C does not wait. A wrapper that repeats the first one is quicker than that."""
+    began, seen = time.monotonic(), len(signals)
+
+    def force_if_asked() -> None:
+        nonlocal seen
+        if signal.SIGINT in signals[seen:] and time.monotonic() - began > 1:
+            with suppress(UserError, OSError):
+                ask_to_stop(run, reason, kill_after=0)
+        seen = len(signals)
+
+    with showing_waits([run], "Ctrl-C kills it.", force_if_asked):
+        stop_run(run, reason)
+
+
 def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
-    """Print how the run stands, and exit with 1 if it failed."""
+    """Print how the run stands, and exit with 1 if it failed, or was stopped and not all of it could save."""
     failed = status.state == "failed"
     if as_json:
         output.print_json(status)
@@ -35,7 +88,7 @@ def finish(status: RunStatus, as_json: bool, *more_lines: str) -> None:
         lines = [status.error, status_view.progress_line(status) if status.step else None, *more_lines]
         for line in filter(None, [*lines, *status_view.advice(status)]):
             console.print(line, soft_wrap=True)
-    if failed:
+    if failed or (status.state == "stopped" and status.killed):
         raise typer.Exit(1)
 
 
@@ -59,7 +112,7 @@ def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
             if not console.is_terminal and time.monotonic() > next_line:
                 next_line = time.monotonic() + 5
                 console.print(_describe_start(status))
-            time.sleep(0.008 + 0.002 * len(status.processes))
+            time.sleep(0.03 + 0.002 * len(status.processes))
     return status
 
 
@@ -76,7 +129,7 @@ def _stay(planned: Planned, as_json: bool, signals: list[int]) -> None:
             follower.pause(interactive=True)
     finally:
         reason = f"it got {signal.Signals(signals[0]).name}" if signals else "its output was closed"
-        stop_run(run, reason, by_keyboard=signals[:1] == [signal.SIGINT])
+        _stop(run, reason, signals)
     with suppress(OSError):
         follower.show(finish=True)
 
@@ -94,7 +147,7 @@ def accompany(planned: Planned, as_json: bool) -> None:
     else:
         status = _await_work(run, signals)
         if signals:
-            stop_run(run, "its start was interrupted")
+            _stop(run, "its start was interrupted", signals)
             finish(read_status(run), as_json)
             raise typer.Exit(128 + signals[0])
     if status.has_ended:

@@ -5,7 +5,7 @@ from rlaunch.common.references import import_object
 from rlaunch.launch.executors.base import Executor
 
 EXECUTORS = {
-    "tmux": "rlaunch.launch.executors.local:TmuxExecutor",
+    "tmux": "rlaunch.launch.executors.tmux:TmuxExecutor",
     "nohup": "rlaunch.launch.executors.local:LocalExecutor",
     "child": "rlaunch.launch.executors.local:ChildExecutor",
     "slurm": "rlaunch.launch.executors.slurm.executor:SlurmExecutor",

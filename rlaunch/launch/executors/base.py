@@ -2,15 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from rlaunch.keeper.backend import Backend
+from rlaunch.config.schema import Profile
+from rlaunch.keeper.pool import SupervisorPool
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
-
-if TYPE_CHECKING:
-    from rlaunch.config.schema import Profile
 
 
 class Executor(ABC):
@@ -23,12 +20,12 @@ class Executor(ABC):
         return None
 
     @abstractmethod
-    def fit(self, manifest: Manifest, profile: "Profile", notices: list[str], insist: bool) -> Manifest:
+    def fit(self, manifest: Manifest, profile: Profile, notices: list[str], insist: bool) -> Manifest:
         """The manifest with the nodes and cores to plan for. With `insist`, refuse a run that cannot fit now."""
 
     @abstractmethod
     def start(
-        self, run: RunDir, manifest: Manifest, profile: "Profile", environ: Mapping[str, str], ports: Sequence[int]
+        self, run: RunDir, manifest: Manifest, profile: Profile, environ: Mapping[str, str], ports: Sequence[int]
     ) -> None:
         """Hand a stored plan to a keeper. `ports` are the descriptors that hold its ports. Raises `RunError`."""
 
@@ -37,19 +34,17 @@ class Executor(ABC):
         """End whatever is left of a run whose outcome is written. Returns what could not be killed."""
 
     @abstractmethod
-    def remove_processes(self, run: RunDir, names: list[str], grace: float) -> None:
+    def remove_processes(self, run: RunDir, names: list[str]) -> None:
         """Return once these processes, which the plan no longer has, have stopped."""
 
     def beside(self, run: RunDir, node: str | None, argv: list[str]) -> list[str]:
         """A command that runs `argv` on the machine of one of the run's processes."""
         return argv
 
-    def backend(self, run: RunDir, manifest: Manifest) -> Backend:
+    def pool(self, run: RunDir) -> SupervisorPool:
         """How a keeper on this machine starts supervisors."""
-        from rlaunch.launch.executors.detached import DetachedBackend
+        return SupervisorPool(run)
 
-        return DetachedBackend(run)
-
-    def batch_script(self, run: RunDir, manifest: Manifest, profile: "Profile") -> str | None:
+    def batch_script(self, run: RunDir, manifest: Manifest, profile: Profile) -> str | None:
         """What would be handed to a scheduler, for a dry run."""
         return None

@@ -1,112 +1,210 @@
 """The `tmux` mode: a server for each run, with a pane for each process.
 
-A server of its own has no stale environment, no user's options and no neighbour to harm. Panes are started
-from argument lists, and hold none of the user's text. Each starts in a window of its own; `tmux_layout` moves
-some beside the dashboard while someone looks.
+A server of its own has no stale environment, no user's options and no neighbour to harm. Panes are started from
+argument lists, which no shell reads, and hold none of the user's text. Each starts in a window of its own;
+`tmux_layout` moves some beside the dashboard while someone is attached.
 """
 
 import os
 import re
+import shutil
+import subprocess
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 
+import libtmux
+from libtmux.common import TMUX_MIN_VERSION, get_version, has_gte_version
+from libtmux.exc import LibTmuxException
+
 from rlaunch.common.errors import RunError
-from rlaunch.common.own_module import own_module_argv
-from rlaunch.keeper.backend import BackendError
-from rlaunch.keeper.clearing import close_tmux
-from rlaunch.keeper.starter import SupervisorStarter
+from rlaunch.keeper.pool import PaneError, SupervisorPool, close_tmux
 from rlaunch.keeper.terminal import Pane
-from rlaunch.launch.executors.tmux_server import OVERVIEW, SESSION, Command, TmuxServer, by_name, marked, system_tool
+from rlaunch.launch.executors.local import LocalExecutor
 from rlaunch.runs.home import tidy_name
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.records import Manifest, TmuxRecord
+from rlaunch.runs.identity import Identity, beat
+from rlaunch.runs.records import ProcessRecord, TmuxRecord
 from rlaunch.runs.rundir import RunDir
 
-# It only keeps the pane open. The supervisor uses the pane's terminal from outside.
-_PANE_HOLDER = [system_tool("sleep"), str(2**31 - 1)]
-_PANE_FORMAT = "#{pane_tty} #{default-terminal}"
+OVERVIEW = "overview"  # the dashboard's pane and window. No process may have this name
+SESSION = "$0"
+# A pane is known by its start command. Its window changes as it moves, and any program can change its title.
+PANE_MARK = "RLAUNCH_PANE"
+ANSWER_SECONDS = 10
+DASHBOARD = "rlaunch.cli.dashboard"
+
 # The dashboard starts at the Enter that a hook types when a client attaches, and exits when the last one leaves.
 _ON_EACH_ENTER = 'trap "" INT QUIT TSTP; while read -r line; do "$@"; done'
-_SETUP = [
-    ["set", "-g", "allow-rename", "off"],
-    ["set", "-g", "history-limit", "5000"],
-    ["set", "-g", "mouse", "on"],
-    ["set", "-g", "status-style", "bg=colour236,fg=colour250"],
-    ["set", "-g", "window-status-current-style", "bg=colour30,fg=colour231,bold"],
-    ["set", "-g", "window-status-format", " #W "],
-    ["set", "-g", "window-status-current-format", " #W#{?window_zoomed_flag, (zoomed),} "],
-    ["set", "-g", "pane-border-style", "fg=colour244"],
-    ["set", "-g", "pane-active-border-style", "fg=cyan"],
-    ["set", "-g", "status-left", " #[bold]#S#[nobold] "],
-    ["set", "-g", "status-left-length", "30"],
-    ["set", "-g", "status-right", " Shift+arrows: move | F12: detach "],
-    # These need no prefix, so they also work inside the user's own tmux.
-    ["bind", "-n", "S-Left", "previous-window"],
-    ["bind", "-n", "S-Right", "next-window"],
-    ["bind", "-n", "S-Up", "select-pane", "-t", ":.-"],
-    ["bind", "-n", "S-Down", "select-pane", "-t", ":.+"],
-    ["bind", "-n", "F12", "detach-client"],
-]
-_HELP = " Shift+arrows: move | #{prefix} z: zoom | F12 or #{prefix} d: detach (the run goes on)"
-_HELP_LINE = [["set", "-g", "status", "2"], ["set", "-g", "status-format[1]", _HELP], ["set", "-g", "status-right", ""]]
+_OPTIONS = {
+    "allow-rename": "off",
+    "history-limit": "5000",
+    "mouse": "on",
+    "status": "2",
+    "status-style": "bg=colour236,fg=colour250",
+    "window-status-current-style": "bg=colour30,fg=colour231,bold",
+    "window-status-format": " #W ",
+    "window-status-current-format": " #W#{?window_zoomed_flag, (zoomed),} ",
+    "pane-border-style": "fg=colour244",
+    "pane-active-border-style": "fg=cyan",
+    "status-left": " #[bold]#S#[nobold] ",
+    "status-left-length": "30",
+    "status-right": "",
+    "status-format[1]": " Shift+arrows: move | #{prefix} z: zoom | F12 or #{prefix} d: detach (the run goes on)",
+}
+# These need no prefix, so they also work inside the user's own tmux.
+_KEYS = {
+    "S-Left": "previous-window",
+    "S-Right": "next-window",
+    "S-Up": "select-pane -t :.-",
+    "S-Down": "select-pane -t :.+",
+    "F12": "detach-client",
+}
 _KEY_SETTING = re.compile(r"\s*((un)?bind(-key)?\s|set\S*(\s+-\w+)*\s+(prefix2?|mode-keys|mouse)\s)")
 
 
-def _dashboard_argv() -> list[str]:
-    dashboard = own_module_argv("rlaunch.cli.views.overview")
-    return marked(OVERVIEW, [system_tool("sh"), "-c", _ON_EACH_ENTER, "sh", *dashboard])
+@contextmanager
+def tmux_errors() -> Iterator[None]:
+    try:
+        yield
+    except (LibTmuxException, ValueError, KeyError) as error:  # the last two from an answer that lacks something
+        raise PaneError(f"tmux said: {error}") from None
 
 
-def _wake_on_attach(pane_id: str) -> Command:
-    return ["set-hook", "-g", "client-attached", f"send-keys -t {pane_id} Enter"]
+def connect(socket: str) -> libtmux.Server:
+    """libtmux would wait for ever on a frozen server, so that is ruled out first."""
+    os.environ.setdefault("TMUX", "")  # with this set, tmux answers in UTF-8 whatever the locale, as libtmux needs
+    try:
+        subprocess.run(["tmux", "-S", socket, "has-session"], capture_output=True, timeout=ANSWER_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise PaneError(f"tmux did not answer within {ANSWER_SECONDS} s") from None
+    except OSError as error:
+        raise PaneError(f"tmux could not be run: {error}") from None
+    return libtmux.Server(socket_path=socket)
 
 
-class TmuxBackend:
-    def __init__(self, run: RunDir, manifest: Manifest) -> None:
-        self._run, self._manifest = run, manifest
-        self._record, self._starter = run.tmux.read(), SupervisorStarter(run)
+def name_of(pane: libtmux.Pane) -> str | None:
+    """None for one that the user opened."""
+    mark = re.search(rf"{PANE_MARK}=([\w-]+)", pane.pane_start_command or "")
+    return mark[1] if mark else None
 
-    def _start_server(self) -> TmuxRecord:
-        server = TmuxServer("-L", f"rlaunch-{self._manifest.id}", "-f", os.devnull)
+
+def own_panes(server: libtmux.Server) -> dict[str, libtmux.Pane]:
+    return {name: pane for pane in server.panes if (name := name_of(pane))}
+
+
+def _system_tool(name: str) -> str:
+    return shutil.which(name, path=os.defpath) or name
+
+
+def _open(server: libtmux.Server, how: list[str], name: str, argv: list[str], answer: str) -> str:
+    """libtmux's own `new_window` takes the command as one string, which the user's shell would run."""
+    done = server.cmd(*how, "-d", "-n", name, "-P", "-F", answer, _system_tool("env"), f"{PANE_MARK}={name}", *argv)
+    if done.stderr or not done.stdout:
+        raise LibTmuxException(" ".join(done.stderr))
+    return done.stdout[0]
+
+
+def _open_dashboard(server: libtmux.Server, how: list[str]) -> TmuxRecord:
+    argv = [_system_tool("sh"), "-c", _ON_EACH_ENTER, "sh", sys.executable, "-P", "-m", DASHBOARD]
+    pane, pid, socket = _open(server, how, OVERVIEW, argv, "#{pane_id} #{pid} #{socket_path}").split(" ", 2)
+    server.set_hook("client-attached", f"send-keys -t {pane} Enter", global_=True)
+    return TmuxRecord(socket, Identity.of(int(pid)))
+
+
+def separate(run: RunDir, server: libtmux.Server, names: list[str], select: bool = False) -> None:
+    """Give each of these panes a window of its own, at its place in the plan if that is free."""
+    order, panes = [OVERVIEW, *(member.name for member in run.manifest().members)], list(server.panes)
+    sizes, taken = Counter(pane.window_id for pane in panes), {pane.window_index for pane in panes}
+    for pane in panes:
+        if (name := name_of(pane)) is None or name not in names:
+            continue
+        if sizes[pane.window_id] == 1:
+            server.cmd("rename-window", name, target=pane.pane_id)
+            continue
+        places = map(str, chain([order.index(name)] if name in order else [], count(len(order))))
+        taken.add(index := next(place for place in places if place not in taken))
+        server.cmd("break-pane", *["-d"] * (not select), "-s", pane.pane_id, "-n", name, target=f"{SESSION}:{index}")
+        sizes[pane.window_id] -= 1
+
+
+class TmuxPool(SupervisorPool):
+    def __init__(self, run: RunDir) -> None:
+        super().__init__(run)
+        self._tmux = run.tmux.read()
+
+    def _start_server(self) -> libtmux.Server:
+        os.environ.setdefault("TMUX", "")
+        server = libtmux.Server(socket_name=f"rlaunch-{self._run_id}", config_file=os.devnull)
         name = tidy_name(self._run.name)  # tmux expands formats in it, and a run from elsewhere may have any name
-        session = ["new-session", "-d", "-s", name, "-n", OVERVIEW, "-P"]
-        session += ["-F", "#{pid} #{socket_path}", *_dashboard_argv()]
-        pid, _, socket = server.call([*_SETUP, session, _wake_on_attach("%0")])[0].partition(" ")
-        record = TmuxRecord(socket, Identity.of(int(pid)))
-        self._run.tmux.write(record)
-        return record
+        self._tmux = _open_dashboard(server, ["new-session", "-s", name])
+        self._run.tmux.write(self._tmux)
+        for option, value in _OPTIONS.items():
+            server.set_option(option, value, global_=True, scope=None)
+        for key, command in _KEYS.items():
+            server.bind_key(key, command, key_table="root")
+        return server
 
-    def start(self, names: list[str]) -> dict[str, Identity]:
-        is_new = self._record is None
-        self._record = self._record or self._start_server()
-        server = TmuxServer("-S", self._record.socket)
-        existing = [] if is_new else server.panes()
-        old_panes, sizes = by_name(existing), Counter(pane.window for pane in existing)
-        commands = []
-        for name in names:
-            old = old_panes.get(name)
-            place = f"{SESSION}:{old.window_index if old and sizes[old.window] == 1 else ''}"
-            window = ["new-window", "-d", "-k", "-t", place, "-n", name, "-P", "-F", _PANE_FORMAT]
-            commands.append([*window, *marked(name, _PANE_HOLDER)])
-        panes = [Pane(*line.split()) for line in server.call(commands)]
-        for name in old_panes.keys() & names:
-            server.attempt(["kill-pane", "-t", old_panes[name].id])  # unless it went with its window
-        return self._starter.start(dict(zip(names, panes, strict=True)))
+    def _open_panes(self, names: list[str]) -> dict[str, Pane | None]:
+        holder = [_system_tool("sleep"), str(2**31 - 1)]  # the supervisor uses the pane's terminal from outside
+        panes: dict[str, Pane | None] = {}
+        with tmux_errors():
+            server = connect(self._tmux.socket) if self._tmux else self._start_server()
+            old_panes = own_panes(server)
+            for name in names:
+                old = old_panes.get(name)
+                is_alone = old is not None and old.window_panes == "1"
+                how = ["new-window", "-k", "-t", f"{SESSION}:{old.window_index if old and is_alone else ''}"]
+                panes[name] = Pane(*_open(server, how, name, holder, "#{pane_tty} #{default-terminal}").split())
+                if old and not is_alone:
+                    with suppress(LibTmuxException):
+                        old.kill()
+                beat(self._run.keeper.path)  # a thousand windows take a while
+        return panes
 
-    def was_closed(self) -> bool:
-        return self._record is not None and not self._record.server.is_alive()
+    def _is_closed(self) -> bool:
+        return self._tmux is not None and not self._tmux.server.is_alive()
 
-    def close(self) -> None:
-        if self._record:
-            close_tmux(self._record)
+    def replace_missing(self, records: dict[str, ProcessRecord | None]) -> None:
+        try:
+            if not self._is_closed():
+                super().replace_missing(records)
+        except PaneError:
+            if not self._is_closed():
+                raise
+        if self._is_closed():
+            self._run.end("stopped", "its tmux session was closed")
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        if self._tmux:
+            close_tmux(self._tmux)
 
 
-def close_windows(record: TmuxRecord, names: list[str]) -> None:
-    """Close these processes' panes, wherever they are."""
-    server = TmuxServer("-S", record.socket)
-    for pane in server.panes():
-        if pane.name in names:
-            server.attempt(["kill-pane", "-t", pane.id])
+class TmuxExecutor(LocalExecutor):
+    has_panes = True
+
+    def obstacle(self) -> str | None:
+        if not shutil.which("tmux"):
+            return "tmux is not installed"
+        try:
+            is_new_enough = has_gte_version(TMUX_MIN_VERSION.rstrip("a"))
+        except (LibTmuxException, IndexError, OSError) as error:
+            return f"`tmux -V` failed ({error})"
+        return None if is_new_enough else f"tmux {get_version()} is too old for libtmux, which needs {TMUX_MIN_VERSION}"
+
+    def pool(self, run: RunDir) -> SupervisorPool:
+        return TmuxPool(run)
+
+    def remove_processes(self, run: RunDir, names: list[str]) -> None:
+        super().remove_processes(run, names)
+        with suppress(PaneError):
+            panes = own_panes(connect(tmux.socket)) if (tmux := run.tmux.read()) else {}
+            for name in panes.keys() & names:
+                with suppress(LibTmuxException):
+                    panes[name].kill()
 
 
 def _users_keys() -> str:
@@ -117,26 +215,23 @@ def _users_keys() -> str:
     return "".join(f"{line}\n" for line in lines if _KEY_SETTING.match(line) and not line.rstrip().endswith("{"))
 
 
-def _reopen_dashboard(server: TmuxServer, order: list[str]) -> None:
-    server.separate(order, order)  # those that stood beside it
-    window = ["new-window", "-d", "-t", f"{SESSION}:", "-n", OVERVIEW, "-P", "-F", "#{pane_id}", *_dashboard_argv()]
-    server.call([_wake_on_attach(server.call([window])[0])])
-
-
 def prepare_attach(run: RunDir, record: TmuxRecord, process: str | None) -> list[str]:
     """Show the dashboard, or the process in a window of its own, and give the command that attaches."""
-    server, order = TmuxServer("-S", record.socket), [OVERVIEW, *(member.name for member in run.manifest().members)]
     try:
-        if OVERVIEW not in by_name(server.panes()):
-            _reopen_dashboard(server, order)
-        if process:
-            server.separate([process], order, select=True)
-        if pane := by_name(server.panes()).get(process or OVERVIEW):
-            server.attempt(["select-window", "-t", pane.id], ["select-pane", "-t", pane.id])
-    except BackendError as error:
+        with tmux_errors():
+            server = connect(record.socket)
+            if OVERVIEW not in (panes := own_panes(server)):
+                separate(run, server, list(panes))  # those that stood beside it
+                _open_dashboard(server, ["new-window", "-t", f"{SESSION}:"])
+            if process:
+                separate(run, server, [process], select=True)
+            if pane := own_panes(server).get(process or OVERVIEW):
+                pane.window.select()
+                pane.select()
+    except PaneError as error:
         raise RunError(f"Cannot attach: {error}. `rlaunch logs -f` shows the output.") from None
-    server.attempt(*_HELP_LINE)  # a second status line needs tmux 2.9
     if keys := _users_keys():
         run.tmux_keys.write_text(keys)
-        server.attempt(["source-file", "-q", re.sub(r"([*?\[\\])", r"\\\1", str(run.tmux_keys))])
+        with suppress(LibTmuxException):
+            server.source_file(re.sub(r"([*?\[\\])", r"\\\1", str(run.tmux_keys)), quiet=True)
     return ["tmux", "-S", record.socket, "attach-session"]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import chain, count
 from typing import NamedTuple
 
-from rlaunch.keeper.backend import BackendError
+from rlaunch.keeper.pool import PaneError as BackendError
 
 OVERVIEW = "overview"  # the dashboard's pane and window. No process may have this name
 SESSION = "$0"
