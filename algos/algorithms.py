@@ -199,10 +199,6 @@ AGENT_KEYS = tuple(dict.fromkeys(key for algorithm in ALGORITHMS.values() for ke
 DEFAULT = "asynchronous"
 
 
-def algorithm_of(settings: "AgentSettings") -> Algorithm:
-    return settings.algorithm
-
-
 def nearest_parent(agent_class: type) -> str | None:
     """The key of the first class in `ALGORITHMS` that this one inherits from."""
     keys = {algorithm.agent: key for key, algorithm in ALGORITHMS.items()}

@@ -146,7 +146,7 @@ class AgentPrograms(Workload):
 
     def companions(self, site: Site) -> Iterator[Program]:
         if self.profile.holdout.episodes and family_to_plan_for(self.profile.training_env).has_levels:
-            argv = module_argv(site.python, "rlaunch.play.holdout", str(site.run.path))
+            argv = module_argv(site.python, "rlaunch.play.evaluate", str(site.run.path))
             yield Program("holdout", argv, rules={"after": self.leaders, "restart": "on-failure"})
 
     def tensorboard(self, site: Site) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.runs import checkpoints
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
+from rlaunch.runs.trust import is_trusted
 
 # Some of these change no shape, but what the weights mean.
 _NETWORK = (
@@ -72,6 +73,11 @@ def with_layers_of(
     layers = (document.nest(change.key.split("."), change.node, change.flag) for change in changes)
     asked = {key for layer in layers for key, _ in keys_in(layer)}
     if taken := [key for key in _misfits(theirs, profile) if key not in asked]:
+        if "env.wrappers" in taken and not is_trusted(source):  # naming one runs its code
+            raise UserError(
+                f"--from: {source.name} was not made here, and was trained through env.wrappers. "
+                "List those that you trust with --set env.wrappers=[...], or give [] for none."
+            )
         tell(f"Taking {', '.join(taken)} from {source.name}, so that its weights fit.")
     for key in taken:
         profile = with_value(profile, key, value_of(theirs, key))

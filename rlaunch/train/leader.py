@@ -39,7 +39,7 @@ CALIBRATION_CPU_SECONDS, CALIBRATION_SECONDS = 5.0, 30.0
 MAX_BAD_GRADIENTS_IN_A_ROW = 200
 
 
-class Over(Exception):
+class TrainingOver(Exception):
     """The goal is reached, or we were told to stop."""
 
 
@@ -130,9 +130,9 @@ class BaseLeader(ABC):
             self.save()
 
     def report_and_save(self, may_finish: bool = True, may_save: bool = True) -> None:
-        """A loop calls this often. It raises `Over`."""
+        """A loop calls this often. It raises `TrainingOver`."""
         if self.signals or (may_finish and self.logger.goal_reached()):
-            raise Over  # before printing, which raises after SIGHUP
+            raise TrainingOver  # before printing, which raises after SIGHUP
         self.logger.publish()
         if may_save and self.logger.checkpoint_is_due:
             self.save()
@@ -156,7 +156,7 @@ class BaseLeader(ABC):
             self.save()
         try:
             loop()
-        except Over:
+        except TrainingOver:
             self.save()
             if self._replays:
                 self.save_replays()

@@ -26,8 +26,3 @@ def try_step(settings: dict[str, Any]) -> dict[str, Any]:
     found = survey(env)
     env.close()
     return {"weights": sum(parameter.numel() for parameter in agent.parameters()), "survey": msgspec.to_builtins(found)}
-
-
-def main(settings: str) -> None:
-    answer = try_step(msgspec.json.decode(settings))
-    print(f"\n{msgspec.json.encode(answer['survey']).decode()}\nIt has {answer['weights']:,} weights, and took a step")

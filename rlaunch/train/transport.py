@@ -106,8 +106,8 @@ def _frames(header: msgspec.Struct, payload: memoryview | None) -> list[bytes | 
 class ServerEnd(Generic[Request]):
     def __init__(self, address: str, token: str, kind: type[Request], payload_bytes: int) -> None:
         self._context, self._token = zmq.Context(), token.encode()
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket = _open(self._context, zmq.ROUTER)
         self._socket.plain_server = True
         self._socket.zap_domain = b"rlaunch"
@@ -120,7 +120,7 @@ class ServerEnd(Generic[Request]):
                 "and a resume takes a free port."
             ) from None
         self._poller = zmq.Poller()
-        self._poller.register(self._doorman, zmq.POLLIN)
+        self._poller.register(self._authenticator, zmq.POLLIN)
         self._poller.register(self._socket, zmq.POLLIN)
         self._decoder = msgspec.msgpack.Decoder(kind)
 
@@ -130,14 +130,14 @@ class ServerEnd(Generic[Request]):
 
     def _check_token(self) -> None:
         """Answer ZeroMQ's authentication request (ZAP, RFC 27)."""
-        version, request_id, *_, password = self._doorman.recv_multipart()
+        version, request_id, *_, password = self._authenticator.recv_multipart()
         verdict = b"200" if hmac.compare_digest(password, self._token) else b"400"
-        self._doorman.send_multipart([version, request_id, verdict, b"", b"", b""])
+        self._authenticator.send_multipart([version, request_id, verdict, b"", b"", b""])
 
     def receive(self, timeout_seconds: float) -> Iterator[tuple[bytes, Request, memoryview]]:
         """The sender, the header and the payload, which may be empty."""
         for socket, _ in self._poller.poll(math.ceil(timeout_seconds * 1000)):
-            if socket is self._doorman:
+            if socket is self._authenticator:
                 self._check_token()
             elif socket is self._socket:
                 sender, header = socket.recv(), socket.recv(copy=False)

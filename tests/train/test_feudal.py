@@ -5,8 +5,8 @@ import pytest
 import torch
 from harness import LEAN
 
-from rlaunch.play import goal_map
-from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.play import goals
+from rlaunch.play.policy import PlayOptions, Trained
 from rlaunch.play.watch import moments
 
 pytestmark = pytest.mark.xdist_group("feudal")
@@ -48,7 +48,7 @@ def test_watch_shows_that_the_goals_point_along_the_way(trained):
 
     while len(ahead) < 200:
         choice = player.choose()
-        cosines = goal_map.goal_cosines(player.agent, player.env, choice.state)
+        cosines = goals.goal_cosines(player.agent, player.env, choice.state)
         assert abs(cosines[cell()]) < 0.01 and not cosines[0].any()
         if not player.step(choice).episodes:
             ahead.append(cosines[cell()])

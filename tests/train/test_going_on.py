@@ -1,5 +1,7 @@
 """`resume` and `--from` keep all that the weights depend on, and change nothing else."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from rlaunch.config.schema import ReplaySettings
 from rlaunch.config.stored import public_settings
 from rlaunch.envs.base import Spaces
 from rlaunch.launch import warm_start
+from rlaunch.runs.rundir import RunDir
 from rlaunch.train import checkpoint
 from rlaunch.train.leader import Leader
 from rlaunch.train.player import Collector
@@ -78,6 +81,14 @@ def test_with_from_the_command_line_wins_and_a_policy_carries_over_to_other_ways
         heir_of(source, tmp_path / "wider", "maze-icm", "agent={memory: 9}")
     changed, _, heir = heir_of(source, tmp_path / "plain", "maze-icm", "agent.curiosity.variant=none")
     assert not changed and torch.equal(heir.agent.policy.weight, old.agent.policy.weight)
+
+
+def test_from_runs_no_wrapper_that_another_persons_run_names(tmp_path):
+    source, _ = saved_run(tmp_path / "old", profile_with("cartpole-ppo", NORMALISING))
+    foreign = RunDir(shutil.copytree(source.path, tmp_path / "received"))
+    with pytest.raises(UserError, match=r"not made here.*env\.wrappers"):
+        heir_of(foreign, tmp_path / "refused", "cartpole-ppo")
+    assert heir_of(foreign, tmp_path / "new", "cartpole-ppo", NORMALISING)[0] == set()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from rlaunch.algos.normalisation import RunningStatistics
 from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
-from rlaunch.play.trained import PlayOptions, Trained
+from rlaunch.play.policy import PlayOptions, Trained
 from rlaunch.train import checkpoint
 from rlaunch.train.leader import CALIBRATION_STEPS
 

@@ -1,1 +1,0 @@
-"""Until its users have moved."""

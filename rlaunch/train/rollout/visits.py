@@ -1,3 +1,0 @@
-"""Until its users have moved."""
-
-from rlaunch.train.environments import VisitKeeper  # noqa: F401
