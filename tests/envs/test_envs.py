@@ -2,9 +2,11 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
+from documented import example
 from PIL import Image
 
 from rlaunch.common.errors import UserError
+from rlaunch.config.load import load_profile
 from rlaunch.envs.batch import Env, Game
 from rlaunch.envs.make import make_env
 from rlaunch.envs.observations import shrink
@@ -106,3 +108,11 @@ def test_a_users_own_image_environment(tmp_path, monkeypatch):
 def test_an_unusable_id_is_explained(env_id, message):
     with pytest.raises(UserError, match=message):
         make_env(EnvSettings(env_id), [0])
+
+
+def test_the_manuals_own_environment_plays_under_its_profile(tmp_path, monkeypatch):
+    (tmp_path / "corridor.py").write_text(example("environments.md", "class Corridor"))
+    (tmp_path / "corridor.yaml").write_text(example("environments.md", "corridor:Corridor"))
+    monkeypatch.syspath_prepend(tmp_path)
+    env = make_env(load_profile(tmp_path / "corridor.yaml").env, [0])
+    assert [episode for _ in range(10) for episode in env.step([1]).episodes] == [(0, -10, 10, {})]

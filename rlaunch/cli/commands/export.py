@@ -1,1 +1,0 @@
-from rlaunch.cli.commands.play import export as export

@@ -1,1 +1,0 @@
-from rlaunch.cli.commands.doctor import profile as profile
