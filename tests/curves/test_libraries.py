@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+from script_runs import ScriptRun
 
 from rlaunch.results.reading import Run
 
@@ -15,7 +16,7 @@ from stable_baselines3.common.logger import configure
 
 envs = make_vec_env("CartPole-v1", n_envs=2, seed=1, monitor_dir="logs")
 model = PPO("MlpPolicy", envs, n_steps=64, n_epochs=1, seed=1, device="cpu")
-model.set_logger(configure("logs", ["{}"]))
+model.set_logger(configure("logs", ["csv", "stdout"]))
 ends = []
 model.learn(768, lambda own, _: ends.extend(model.num_timesteps for done in own["dones"] if done) or True)
 open("ends", "w").write(str(ends))
@@ -31,25 +32,23 @@ with wandb.init(project="p", mode="offline") as run:
 """
 
 
-@pytest.mark.parametrize("output", ["csv", "stdout"])
-def test_stable_baselines3(cli, output):
-    cli.write("t.py", SB3.format(output))
+def column(rows, name):
+    rows = [{key.rpartition("/")[2]: value for key, value in row.items()} for row in rows]
+    return [(int(row["total_timesteps"]), float(row[name])) for row in rows if row.get(name)]
+
+
+def test_stable_baselines3(cli):
+    cli.write("t.py", SB3)
     cli.run("run", "-m", "child", "--", "python", "t.py")
-    if output == "csv":
-        rows = list(csv.DictReader(cli.read("logs/progress.csv").splitlines()))
-    else:
-        tables = cli.dir("t").log("main").read_text().split("| rollout/")[1:]
-        rows = [dict(re.findall(r"\|    (\w+) *\| (\S+)", table)) for table in tables]
-    rows = [{name.rpartition("/")[2]: value for name, value in row.items()} for row in rows]
-    run = Run(cli.dir("t"))
-
-    def own(name):
-        return [(int(row["total_timesteps"]), float(row[name])) for row in rows if row.get(name)]
-
-    assert len(own("ep_rew_mean")) == 6 and run.curve() == own("ep_rew_mean")
-    assert len(own("value_loss")) == 5 and run.curve("train/value_loss") == own("value_loss")
-    assert (run.status["step"], run.status["mean_return"]) == own("ep_rew_mean")[-1]
-    assert [step for step, _ in run.curve("monitor/r")] == json.loads(cli.read("ends"))
+    output = cli.dir("t").log("main").read_bytes()
+    (printing := ScriptRun(cli.folder / "printing")).dir.log("main").write_bytes(output)
+    tables = [dict(re.findall(r"\|    (\w+) *\| (\S+)", table)) for table in output.decode().split("| rollout/")[1:]]
+    in_csv = list(csv.DictReader(cli.read("logs/progress.csv").splitlines()))
+    for run, rows in ((Run(cli.dir("t")), in_csv), (Run(printing.finish()), tables)):
+        assert len(rows) == 6 and run.curve() == column(rows, "ep_rew_mean")
+        assert run.curve("train/value_loss") == column(rows[1:], "value_loss")
+        assert (run.status["step"], run.status["mean_return"]) == column(rows, "ep_rew_mean")[-1]
+    assert [step for step, _ in Run(cli.dir("t")).curve("monitor/r")] == json.loads(cli.read("ends"))
 
 
 def test_wandb_offline(cli):
