@@ -3,7 +3,7 @@
 NOT_SHOWN = "It runs, but has not been shown to learn."
 
 SHOWN = {
-    "atari": "At 1M steps it beat published PPO and DQN on five games of six (means of two seeds).",
+    "atari": "At 1M steps it was ahead of published PPO and DQN on four games of six, with both of two seeds.",
     "cartpole-a3c": "It reaches 500, the maximum.",
     "cartpole-ppo": "It reaches 500, the maximum.",
     "cartpole-r2d2": "It reaches 500, the maximum.",
@@ -21,7 +21,7 @@ SHOWN = {
     "montezuma-feudal-paper": NOT_SHOWN,
     "mujoco-ppo": "It scored 5,444 on HalfCheetah, 2,989 on Hopper and 3,502 on Walker2d at 1M steps (three seeds).",
     "pendulum-ppo": "It reached -200 within 81,000 steps, on three seeds of three.",
-    "pong-a3c": "It reached +18 on five seeds of five, in a median of 0.76M steps.",
+    "pong-a3c": "It reached +18 on five seeds of five, two of them tuned on, in a median of 0.76M steps.",
     "pong-a3c-classic": NOT_SHOWN,
     "pong-feudal": "It reached +18 on three seeds of three, in a median of 0.93M steps.",
     "pong-r2d2": "It reached +18 in 0.69M steps (one run).",

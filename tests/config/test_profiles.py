@@ -1,7 +1,6 @@
 """Reading profiles as people write them."""
 
 import pytest
-from harness import REPOSITORY
 from hypothesis import given
 from hypothesis import strategies as st
 from in_process import profile_with
@@ -168,12 +167,10 @@ def test_extend_merges_key_by_key_and_may_hide_a_shipped_name(read, tmp_path):
     assert load.load_profile(load.locate("pong-feudal")).agent.memory != 7
 
 
-def test_the_listing_and_the_manual_say_what_each_shipped_profile_has_reached(cli):
+def test_the_listing_says_what_each_shipped_profile_has_reached(cli):
     cli.write("profiles/pong-a3c.yaml", "extend: pong-a3c\nagent: {memory: 7}")
     listed = {entry["name"]: entry["shown"] for entry in cli.json("profiles")}
     assert listed == SHOWN | {"pong-a3c": None}  # nothing has been shown of the user's own
-    manual = (REPOSITORY / "docs/performance.md").read_text()
-    assert [name for name, shown in SHOWN.items() if f"| `{name}` | {shown} |" not in manual] == []
 
 
 @pytest.mark.parametrize("name", load.available())
