@@ -21,6 +21,12 @@ def hides(terminal, text):
     eventually(lambda: text not in terminal.screen())
 
 
+def answer(terminal, key, question, *keys):
+    terminal.type(key)
+    terminal.shows(question)
+    terminal.type(*keys)
+
+
 @pytest.mark.xdist_group("judging")
 def test_runs_are_filtered_opened_and_compared(swept, pane):
     terminal = pane(swept, *RLAUNCH, "top")
@@ -84,7 +90,7 @@ def test_a_log_is_followed_scrolled_and_searched(cli, pane):
     terminal.shows("match 1 of 1")
 
 
-def test_a_run_is_stopped_only_after_a_yes(cli, pane):
+def test_processes_and_the_run_are_restarted_or_stopped_only_after_a_yes(cli, pane):
     cli.up(cli.profile(job={"command": SLEEP, "count": 12, "restart": "on-failure"}))
     cli.until_restarted("job-10", cli.kill("job-10"))
     cli.write(cli.home / "runs/broken/run.json", "{")
@@ -96,14 +102,21 @@ def test_a_run_is_stopped_only_after_a_yes(cli, pane):
     screen = terminal.shows("12 processes", "gpu0 37% 512MiB", "latest error: job-10 was killed", "1 restart")
     assert re.search(r"job-10 +running +\d+% cpu +\d+ MiB +1 restart", screen)
 
-    terminal.type("d")
-    terminal.shows("Save and stop the run run?")
-    terminal.type("Enter", "n")
+    others, old = cli.process("job-0")["pid"], cli.process("job-11")["pid"]
+    terminal.type("G")
+    terminal.shows("output of job-11")
+    answer(terminal, "r", "Restart job-11?", "y")
+    cli.until_restarted("job-11", old)
+    answer(terminal, "x", "Stop job-11?", "y")
+    eventually(lambda: re.search(r"job-11 +stopped", terminal.screen()))
+    terminal.type("r")  # starting ends nothing, so it needs no yes
+    cli.until_restarted("job-11", old)
+    assert cli.process("job-0")["pid"] == others
+
+    answer(terminal, "d", "Save and stop the run run?", "Enter", "n")
     hides(terminal, "Save and stop")
     assert cli.status()["state"] == "running"
-    terminal.type("d")
-    terminal.shows("Save and stop the run run?")
-    terminal.type("y")
+    answer(terminal, "d", "Save and stop the run run?", "y")
     terminal.shows("run ● stopped", "from the dashboard")
     terminal.type("Escape")
     eventually(lambda: re.search(r"run +stopped", terminal.screen()))

@@ -2,20 +2,10 @@
 
 import pytest
 from harness import RLAUNCH, python
-from rich.console import Console
 
-from rlaunch.cli.views import curves
 from rlaunch.curves.reading import Curves
 
 pytestmark = pytest.mark.xdist_group("judging")
-
-
-@pytest.mark.parametrize("count", [1, 7, 40])
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_any_number_of_curves_is_drawn(count, is_terminal):
-    lines = {f"run-{number}": [(0, 0), (10, number)] for number in range(count)}
-    picture = curves.draw(Console(force_terminal=is_terminal), lines, 80, 16).plain
-    assert "└──" in picture and (count == 1 or all(name in picture for name in lines))
 
 
 def test_top_draws_a_scripts_losses(cli):

@@ -9,8 +9,8 @@ from textual import work
 
 from rlaunch.cli.dashboard.app import REFRESH_SECONDS, Dashboard, RunPage, in_thread
 from rlaunch.cli.subject import Subject
-from rlaunch.cli.views.overview import Overview
 from rlaunch.common.errors import RunError
+from rlaunch.launch.executors.tmux_layout import Overview
 from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -32,7 +32,7 @@ from rlaunch.cli.listing import Listed
 from rlaunch.cli.views import status as status_view
 from rlaunch.common.errors import UserError
 from rlaunch.common.printable import printable
-from rlaunch.launch.shutdown import stop_run
+from rlaunch.launch import processes, shutdown
 from rlaunch.queue.sweep import sweep_of
 from rlaunch.runs.logs import LogReader
 from rlaunch.runs.rundir import RunDir
@@ -50,7 +50,7 @@ T = TypeVar("T")
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """As `asyncio.to_thread`, but quitting does not wait for a slow save or a hung file system."""
+    """As `asyncio.to_thread`, but quitting does not wait for a file system or a cluster that hangs."""
     future: Future[T] = Future()
 
     def call() -> None:
@@ -263,6 +263,8 @@ class RunPage(Page):
         Binding("l", "open", "log", tooltip="open the chosen process's log"),
         Binding("enter", "open(True)", "log", tooltip="open the chosen process's log", show=False),
         Binding("slash", "search", "search", tooltip="search that log", show=False, priority=True),
+        Binding("r", "restart", "restart", tooltip="restart the process with today's code, or start it"),
+        Binding("x", "stop", "stop", tooltip="stop the process, while the run goes on"),
         Binding("d", "down", "stop run", tooltip="save and stop the run"),
         Binding("a", "attach", "attach", tooltip="attach to the run's tmux session"),
         Binding("escape", "back", "back", tooltip="go back to the list"),
@@ -351,6 +353,16 @@ class RunPage(Page):
         if self.chosen:
             await self.app.push_screen(page := LogPage(self._run, self.chosen.name))
             page.action_prompt()
+
+    def action_restart(self) -> None:
+        if process := self.chosen:
+            question = f"Restart {process.name}?" if process.pid else None
+            self.app.act(question, f"Restarting {process.name}", partial(processes.restart, self._run, [process.name]))
+
+    def action_stop(self) -> None:
+        if process := self.chosen:
+            question = f"Stop {process.name}?"
+            self.app.act(question, f"Stopping {process.name}", partial(processes.stop, self._run, [process.name]))
 
     def action_down(self) -> None:
         if self._details:
@@ -494,14 +506,13 @@ class Dashboard(App[RunDir]):
         self.notify(printable(message), severity="error" if is_error else "information", markup=False)
 
     @work
-    async def act(self, question: str | None, doing: str, action: Callable[[], Any]) -> None:
+    async def act(self, question: str | None, doing: str, action: Callable[[], object]) -> None:
         page = self.screen
         if question and not await self.push_screen_wait(Confirm(question)):
             return
-        self.say(doing)
         try:
-            for notice in await in_thread(action) or ():
-                self.say(notice)
+            await in_thread(action)
+            self.say(doing)
         except (UserError, OSError) as error:
             self.say(str(error), is_error=True)
         if isinstance(page, Page):
@@ -511,7 +522,7 @@ class Dashboard(App[RunDir]):
         run, status = listed
         if status.state not in listing.LIVE_STATES:
             return self.say(f"{status.name} is not live.")
-        action = partial(stop_run, run, "it was stopped from the dashboard")
+        action = partial(shutdown.ask_to_stop, run, "it was stopped from the dashboard")
         self.act(f"Save and stop the run {status.name}?", f"Stopping {status.name}", action)
 
     def action_keys(self) -> None:
