@@ -34,6 +34,7 @@ SlurmdParameters=config_overrides
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 MpiDefault=none
+TaskProlog={folder}/prolog
 ReturnToService=2
 GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=8 Gres=gpu:2
@@ -81,6 +82,8 @@ class Cluster:
     def start(self):
         folder = self.folder
         (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=socket.gethostname().split(".")[0]))
+        (folder / "prolog").write_text('#!/bin/sh\necho "export NODE_SCRATCH=/scratch/$SLURMD_NODENAME"\n')
+        (folder / "prolog").chmod(0o755)
         for index in range(2):
             os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o600, os.makedev(1, 3 + 2 * index))
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")

@@ -16,6 +16,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import msgspec
 import typer
 from msgspec import Struct
 from msgspec.structs import replace
@@ -219,9 +220,13 @@ def _stop_all_on_hosts(timeout: float | None) -> None:
         return [host.seen_from_here(status) for status in stopped]
 
     answers = hosts.on_each(hosts.hosts_with_runs(output.note), stop_on)
-    for status in (status for answer in answers if isinstance(answer, list) for status in answer):
+    stopped = [status for answer in answers if isinstance(answer, list) for status in answer]
+    for status in stopped:
         output.console().print(headline(status), soft_wrap=True)
-    if problems := [answer for answer in answers if isinstance(answer, str)]:
+    problems = [answer for answer in answers if isinstance(answer, str)]
+    if killed := [status.name for status in stopped if status.killed]:
+        problems.append(f"Processes of {some(killed)} were killed, so their latest work may not be saved.")
+    if problems:
         raise RunError("\n".join(problems))
 
 
@@ -277,6 +282,7 @@ class Work(NamedTuple):
     profiles: list[Profile]
     file: Path | None = None
     parameter: str = ""
+    cwd: str = "."
 
 
 def _sweep_work(arguments: dict[str, Any]) -> Work | None:
@@ -306,12 +312,9 @@ def _work_of(name: str, arguments: dict[str, Any]) -> Work | None:
     return _sweep_work(arguments) if name == "sweep" else None
 
 
-def _variables_to_continue(host: Host, names: list[str], settings: list[str] | None) -> list[str]:
+def _variables_to_continue(host: Host, named: list[str], settings: list[str] | None) -> list[str]:
     if given := [change.node for change in options.overrides(settings) if fold(change.key) == "send_environ"]:
         return list(Binder().bind(tuple[str, ...], given, ("send_environ",)))
-    named = host.ask(requests.VariablesOf(names), list[str])
-    if not names:  # they are of all our runs there, and the command may mean only some
-        named = [variable for variable in named if variable in os.environ]
     # The list comes from the host, so it gets only what a profile on this machine has sent it before.
     if others := [variable for variable in named if variable not in host.record().variables]:
         output.note(f"{', '.join(others)} will not be sent. To send it: --set 'send_environ=[{', '.join(named)}]'")
@@ -323,7 +326,7 @@ def _send(host: Host, call: requests.Call, work: Work | None) -> requests.Stored
         prepared = host.ask(requests.Prepare(call=call), requests.Prepared)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            parcel = transfer.pack(work.profiles, os.getcwd(), Path(folder), output.note)
+            parcel = transfer.pack(work.profiles, work.cwd, Path(folder), output.note)
             prepared = transfer.deliver(host, parcel, call, work.parameter, work.file)
     assert prepared.call
     return prepared.call
@@ -348,8 +351,17 @@ def _start(invocation: Invocation, host: Host, call: requests.Call) -> int:
     continued = [one for key in (*invocation.run_parameters(), "words") for one in _listed(given.get(key))]
     if work := _work_of(name, invocation.arguments):
         variables = [variable for profile in work.profiles for variable in profile.send_environ]
+    elif given.get("stop"):
+        variables = []
     else:
-        variables = [] if given.get("stop") else _variables_to_continue(host, continued, given.get("settings"))
+        filters = msgspec.to_builtins(invocation.arguments.get("filters") or {})
+        inputs = host.ask(requests.InputsOf(continued, filters), requests.Inputs)
+        # With no name, they are those of all runs there, and `resume` will choose one.
+        named = [variable for variable in inputs.variables if continued or filters or variable in os.environ]
+        variables = _variables_to_continue(host, named, given.get("settings"))
+        if given.get("latest_code") and inputs.parcels:
+            source = transfer.source_of(inputs.parcels)
+            work = Work(source.profiles, cwd=source.cwd)
     call.environ, call.outlives_link = hosts.named_variables(variables), name != "sweep" and not stays
     stored, before = _send(host, call, work), set(host.record().runs)
     if given.get("dry_run"):

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -21,11 +20,11 @@ import typer
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rlaunch.cli import hosts, options
+from rlaunch.cli import hosts, listing, options
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch import plan, start
-from rlaunch.launch.shutdown import stop_run
+from rlaunch.launch.shutdown import ask_to_stop, stop_run
 from rlaunch.queue import submit, sweep, sweep_control
 from rlaunch.queue.store import QueueDir
 from rlaunch.runs import home
@@ -38,7 +37,6 @@ from rlaunch.targets.hosts import describe_own, locked
 from rlaunch.targets.target import Job, JobState, Report
 
 UNCLAIMED_SECONDS = 3600
-STOPS_AT_ONCE = 32
 _SAME_VERSION = "Install one version of rlaunch on both machines: `rlaunch doctor --host NAME` prints the command."
 
 Command = Callable[..., None]
@@ -168,25 +166,24 @@ def _find(request: requests.Find) -> list[RunStatus]:
     return [read_status(run) for run in sweep.runs_named(request.name)]
 
 
-def _variables_of(request: requests.VariablesOf) -> list[str]:
-    """With no name, of every run that the origin started."""
-    profiles, runs = [], [] if request.names else _runs_of(request.origin, [])
-    for name in request.names:
-        with suppress(UserError):  # the command itself will say what is wrong
-            if folder := sweep.named(name):
-                profiles += folder.read().jobs
-            else:
-                runs.append(home.find_run(name))
-    for run in runs:
-        with suppress(UserError):
-            profiles.append(stored_profile(run))
-    return sorted({name for profile in profiles for name in profile.send_environ})
+def _inputs_of(request: requests.InputsOf) -> requests.Inputs:
+    profiles, parcels, sent = [], set(), Path(os.path.realpath(_area(request.origin) / "code"))
+    with suppress(UserError):  # the command itself will say what is wrong
+        profiles += [job for name in request.names if (folder := sweep.named(name)) for job in folder.read().jobs]
+        for run, _ in listing.pick(request.names, msgspec.convert(request.filters, listing.Filters)):
+            with suppress(UserError):
+                profiles.append(stored_profile(run))
+                if (cwd := Path(os.path.realpath(run.manifest().cwd))).is_relative_to(sent):
+                    parcels.update(cwd.relative_to(sent).parts[:1])
+    return requests.Inputs(sorted({name for one in profiles for name in one.send_environ}), sorted(parcels))
 
 
-def _stop_together(runs: list[RunDir], reason: str) -> None:
+def _stop_together(runs: list[RunDir], reason: str, kill_after: float | None = None) -> None:
     """So that they save at the same time, and none starts from the queue in another's place."""
-    with ThreadPoolExecutor(STOPS_AT_ONCE) as pool:
-        list(pool.map(lambda run: stop_run(run, reason), runs))
+    for run in sorted(runs, key=is_queued, reverse=True):
+        ask_to_stop(run, reason, kill_after=kill_after)
+    for run in runs:
+        stop_run(run, reason, kill_after=kill_after)
 
 
 def _stop_all(request: requests.StopAll) -> list[RunStatus]:
@@ -195,7 +192,7 @@ def _stop_all(request: requests.StopAll) -> list[RunStatus]:
         with suppress(UserError):
             if _is_from(request.origin, folder.read().cwd):
                 sweep_control.stop(folder)
-    _stop_together(live, "`rlaunch down` was run")
+    _stop_together(live, "`rlaunch down` was run", request.timeout)
     return [read_status(run) for run in live]
 
 
@@ -294,7 +291,7 @@ def _stop(request: requests.Stop) -> dict[str, requests.Seen]:
     live = [run for id in request.ids if (run := _run_of(origin, id)) and is_live(run)]
     _stop_together([run for run in live if request.wait or is_queued(run)], request.reason)
     for run in live:
-        run.end("stopped", request.reason)
+        ask_to_stop(run, request.reason)
     return {id: _seen(origin, id) for id in request.ids}
 
 
@@ -303,7 +300,7 @@ _HANDLERS: dict[type[requests.Request], Callable[[Any], object]] = {
     requests.Prepare: _prepare,
     requests.ListRuns: _list_runs,
     requests.Find: _find,
-    requests.VariablesOf: _variables_of,
+    requests.InputsOf: _inputs_of,
     requests.StopAll: _stop_all,
     requests.Lacks: _lacks,
     requests.Start: _start,

@@ -198,13 +198,6 @@ def state_of(run: RunDir, job: Job) -> JobState:
     return question.answer
 
 
-def recent_state(job: Job) -> JobState:
-    try:
-        return JobState("GONE") if job.over else SlurmJob(job).state(STATUS_SECONDS)
-    except RunError:
-        return JobState("UNKNOWN")
-
-
 def predecessor(run: RunDir) -> RunDir | None:
     """The run that this one was started `--after`. A resumed run waits for none."""
     manifest = run.manifest()

@@ -108,10 +108,16 @@ class Find(Request):
     name: str
 
 
-class VariablesOf(Request):
-    """The `send_environ` of the runs or sweeps that would be continued or run again."""
+class InputsOf(Request):
+    """What was sent for the runs or sweeps that would be continued or run again."""
 
     names: list[str]
+    filters: dict[str, Any] = {}  # those of `status`
+
+
+class Inputs(Struct):
+    variables: list[str]  # their `send_environ`
+    parcels: list[str]  # the digests of their code
 
 
 class StopAll(Request):

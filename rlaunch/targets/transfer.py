@@ -20,6 +20,7 @@ from rlaunch.launch.plan import snapshot_of, workload_of
 from rlaunch.launch.snapshot.listing import tracked_files
 from rlaunch.launch.snapshot.record import Code, digest_of, hash_of
 from rlaunch.runs import home
+from rlaunch.runs.files import Record
 from rlaunch.runs.records import Outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus
@@ -42,6 +43,30 @@ class Parcel(Struct, frozen=True):
     folder: str
     digest: str
     cwd: str
+
+
+class Source(Struct, frozen=True):
+    """What a parcel was made from, so that the same can be sent again with today's code."""
+
+    cwd: str
+    profiles: list[Profile]
+    format: int = 1
+
+
+def _source_record(digest: str) -> Record[Source]:
+    return Record(home.hosts_folder() / ".sent" / f"{home.tidy_name(digest)}.json", Source, private=True)
+
+
+def source_of(digests: Sequence[str]) -> Source:
+    """By this machine's own records, since a host must not choose the files that it is sent."""
+    sources = [*filter(None, (_source_record(digest).read() for digest in digests))]
+    if len(sources) < len(digests):
+        raise UserError("--latest-code: it is not known which folder that code came from. Start it anew with --host.")
+    if len(folders := sorted({source.cwd for source in sources})) > 1:
+        raise UserError(f"--latest-code: these runs came from {some(folders)}. Name those of one folder at a time.")
+    if not os.path.isdir(folders[0]):
+        raise UserError(f"{folders[0]}, where that code came from, is gone. Leave out --latest-code.")
+    return Source(folders[0], [profile for source in sources for profile in source.profiles])
 
 
 def _named_by(profile: Profile, cwd: Path) -> Iterator[Path]:
@@ -105,7 +130,8 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parce
     here = Path(os.path.realpath(cwd))
     snapshot = snapshot_of([*map(_with_own_python, profiles)], str(here), os.environ)
     code = snapshot.code if snapshot else None
-    named = list(dict.fromkeys(path for profile in profiles for path in _named_by(profile, here)))
+    by_files = {tuple(_named_by(profile, here)): profile for profile in profiles}
+    named = list(dict.fromkeys(path for files in by_files for path in files))
     roots = [Path(code.path(root)) for root in code.roots] if code else []
     tracked = [root / name for root in roots for name in tracked_files(root)]
     for path in filter(_may_be_secret, named):
@@ -133,6 +159,8 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parce
             _copy_link(path, place, top, tell)
     entries = sorted(Path(folder, name) for folder, folders, names in os.walk(into) for name in (*folders, *names))
     digest = digest_of((str(path.relative_to(into)), _content(path)) for path in entries)
+    (record := _source_record(digest)).path.parent.mkdir(parents=True, exist_ok=True)
+    record.write(Source(str(here), list(by_files.values())))
     return Parcel(str(into), digest, str(here.relative_to(top)))
 
 

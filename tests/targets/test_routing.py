@@ -101,7 +101,7 @@ def test_a_host_gets_no_variable_that_it_asks_for_by_itself(far, typed, monkeypa
     def ask(host, request, kind, seconds=0):
         sent.append(request)
         prepared = requests.Prepared("", "", None, requests.StoredCall("1"))
-        answers = {requests.VariablesOf: ["SENT_BEFORE", "PRIVATE"], requests.Prepare: prepared}
+        answers = {requests.InputsOf: requests.Inputs(["SENT_BEFORE", "PRIVATE"], []), requests.Prepare: prepared}
         return answers.get(type(request), requests.Listed([], []))
 
     monkeypatch.setattr(Host, "ask", ask)

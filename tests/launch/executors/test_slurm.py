@@ -154,7 +154,8 @@ def test_own_scripts_find_each_other_and_share_each_nodes_gpus(cluster, login):
         )
         return json.loads(lines[-1])
 
-    address, shown = ("{host.learner}", "{port.learner}"), ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MINE")
+    address = ("{host.learner}", "{port.learner}")
+    shown = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MINE", "NODE_SCRATCH")
     profile = login.profile(
         learner={"command": python(SERVER, *address), "gpus": 0, "ready": {"port": "learner"}},
         actor={"command": python(CLIENT, *address, *shown), "count": "{workers}", "gpus": 1, "after": ["learner"]},
@@ -162,10 +163,11 @@ def test_own_scripts_find_each_other_and_share_each_nodes_gpus(cluster, login):
     odd, comment = login.folder / 'it\'s %j $(touch x) "here"', 'a "b" \\ # $(c)'
     options = ["--gpus-per-node", 2, "--log-dir", odd, f"--slurm-option=--comment={shlex.quote(comment)}"]
     environ = {"CUDA_VISIBLE_DEVICES": "7", "MINE": "kept", "SBATCH_GRES": "gpu:1", "SBATCH_GPUS_PER_NODE": "1"}
-    login.run("up", profile, *ON_TWO_NODES, "-w", 3, *options, env=environ)
+    login.run("up", profile, *ON_TWO_NODES, "-w", 3, *options, env=environ | {"NODE_SCRATCH": "/login"})
     status_when(login, lambda status: status["state"] == "running")
     assert [said(index) for index in range(3)] == [
-        ["hello", *place, "PCI_BUS_ID", "kept"] for place in (("n2", "0"), ("n1", "0"), ("n2", "1"))
+        ["hello", *place, "PCI_BUS_ID", "kept", f"/scratch/{place[0]}"]
+        for place in (("n2", "0"), ("n1", "0"), ("n2", "1"))
     ]
     assert cluster.run("squeue", "-h", "-o", "%k") == comment
     assert cluster.run("squeue", "-h", "-o", "%l") == "1:17:00", "a variable holds where the run asks for nothing"

@@ -16,7 +16,7 @@ from rlaunch.launch.executors.slurm import executor, head, node
 from rlaunch.runs import jobs, private
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.jobs import SlurmJob
-from rlaunch.runs.records import Job, KeeperRecord, ProcessRecord
+from rlaunch.runs.records import Job, KeeperRecord
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
@@ -180,15 +180,15 @@ def test_a_busy_controller_costs_neither_a_node_nor_the_requeue(slurm, monkeypat
 def test_down_waits_for_a_save_however_long_it_takes(slurm, monkeypatch):
     run = slurm.up()
     slurm.write("state", "RUNNING")
-    run.record("job").write(ProcessRecord(Identity.own(), "running"))
-    monkeypatch.setattr(executor, "MARGIN_SECONDS", 0)
+    monkeypatch.setattr(executor, "SILENT_SECONDS", 0.5)
+    slurm.write("squeue.first", f"[ -e frozen ] || touch {run.keeper.path}")  # the keeper's heartbeat
     run.end("stopped", "test")
     (stopping := threading.Thread(target=executor.end_job, args=[run])).start()
-    eventually(lambda: len(slurm.calls("squeue")) > 3)
+    eventually(lambda: len(slurm.calls("squeue")) > 20)
     assert slurm.calls("scancel") == ["far --batch --signal=USR2 7"]
-    run.record("job").write(ProcessRecord(Identity.own(), "stopped"))
+    slurm.write("frozen", "")
     stopping.join()
-    assert slurm.calls("scancel")[1:] == ["far 7"], "a job that outlives its programs is cancelled"
+    assert slurm.calls("scancel")[1:] == ["far 7"], "a job whose keeper has frozen is cancelled"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -21,7 +21,7 @@ from rlaunch.launch import plan
 from rlaunch.launch.executors.base import Executor
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs import jobs, private
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.identity import Identity, wait_while
 from rlaunch.runs.jobs import SlurmJob
 from rlaunch.runs.records import END_STATES, Job, Manifest, Node
 from rlaunch.runs.rundir import RunDir
@@ -29,8 +29,8 @@ from rlaunch.runs.status import is_live
 
 # For how long a command that the user waits for asks a busy controller again.
 RETRY_SECONDS = 20.0
-# For a job to end by itself once its programs have.
-MARGIN_SECONDS = 60.0
+# NFS may take this long to show a node's writes.
+SILENT_SECONDS = 60.0
 # These say how to reach the cluster. The other SLURM variables describe one job or step.
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 # sbatch's own options on the command line win over SBATCH_ variables. These have no opposite there.
@@ -212,21 +212,13 @@ def _submit(run: RunDir, manifest: Manifest, profile: Profile, caller: Mapping[s
     return replace(job, id=made[1], cluster=made[2] or "")
 
 
-def _await_programs(run: RunDir, names: Sequence[str] | None = None) -> bool:
-    """For as long as they save, unless `down` has set a limit. Whether the job has ended meanwhile."""
-    began = busy_at = time.monotonic()
-    while not jobs.state_of(run, run.job.require()).has_ended:
-        now, outcome = time.monotonic(), run.outcome.read()
-        records = [record for name, record in run.records().items() if names is None or name in names]
-        if any(record.state not in END_STATES for record in records):
-            busy_at = now
-        elif names is not None:
-            return False
-        limit = outcome.kill_after if outcome else None
-        if now - busy_at > MARGIN_SECONDS or (limit is not None and now - began > limit + MARGIN_SECONDS / 4):
-            return False
-        time.sleep(0.2)
-    return True
+def _wait_in_job(run: RunDir, condition: Callable[[], bool] = lambda: True) -> bool:
+    """For as long as the job runs and its keeper works, as it does during a save. False if the keeper fell silent."""
+
+    def goes_on() -> bool:
+        return condition() and not jobs.state_of(run, run.job.require()).has_ended
+
+    return wait_while(goes_on, run.keeper.path, SILENT_SECONDS)
 
 
 def _is_its_own(run: RunDir, job: SlurmJob) -> bool:
@@ -245,7 +237,7 @@ def _end_job(run: RunDir, job: SlurmJob) -> None:
         with suppress(RunError):  # a network file system may show the outcome late
             job.command("scancel", "--batch", "--signal=USR2", job.record.id)
     # A step's name is all that Slurm knows of it. If it is this run's, it reads the outcome and ends by itself.
-    if state.is_running and (is_its_own or borrowed) and _await_programs(run):
+    if state.is_running and (is_its_own or borrowed) and _wait_in_job(run):
         return
     if is_its_own and not job.state().has_ended:
         for target in job.own_steps() if borrowed else [job.record.id]:
@@ -292,9 +284,10 @@ class SlurmExecutor(Executor):
         run.forget_secrets()
         return []
 
-    def remove_processes(self, run: RunDir, names: list[str], grace: float) -> None:
+    def remove_processes(self, run: RunDir, names: list[str]) -> None:
         """Their supervisors see for themselves that the plan has lost them."""
-        _await_programs(run, names)
+        records = [run.record(name) for name in names]
+        _wait_in_job(run, lambda: any((one := record.read()) and one.state not in END_STATES for record in records))
 
     def beside(self, run: RunDir, node: str | None, argv: list[str]) -> list[str]:
         return step_argv(run.job.require(), node, argv) if node else argv

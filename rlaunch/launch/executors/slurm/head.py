@@ -14,17 +14,16 @@ from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.keeper import process_tree
-from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
 from rlaunch.keeper.keeper import Keeper
 from rlaunch.launch import notifier, start
 from rlaunch.launch.executors.slurm.executor import step_argv, step_environ
-from rlaunch.launch.executors.slurm.node import check_shared
+from rlaunch.launch.executors.slurm.node import STALE_SECONDS, check_shared
 from rlaunch.machine.network import address_towards
 from rlaunch.runs import jobs
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.identity import Identity, Stillness, last_beat
 from rlaunch.runs.jobs import SlurmJob
 from rlaunch.runs.logs import LogReader, last_error
-from rlaunch.runs.records import Job, KeeperRecord, Node, ProcessRecord
+from rlaunch.runs.records import Cause, Job, KeeperRecord, Node, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 
 MAX_QUICK_EXITS = 3
@@ -89,7 +88,11 @@ class NodeRunners:
     def dismiss(self) -> None:
         """The runners stop when they read the outcome or our record. srun would signal their programs too."""
         runners = [runner for runner, _ in self._runners.values()]
-        process_tree.terminate(process_tree.wait_until_gone(runners, longest_stop(self._run) + 2 * MARGIN_SECONDS), 2)
+        heartbeats, silence = [self._run.supervisor_heartbeat(name) for name in self._run.records()], Stillness()
+        while runners := process_tree.wait_until_gone(runners, 1):  # for as long as a supervisor waits for a save
+            if silence.observe(list(map(last_beat, heartbeats))) > STALE_SECONDS:
+                break
+        process_tree.terminate(runners, 2)
 
 
 def _own_job(run: RunDir, run_id: str) -> Job | None:
@@ -125,7 +128,8 @@ def _requeue(job: SlurmJob) -> None:
 
 def _after_interruption(run: RunDir, job: Job, keeper: Keeper, cause: int) -> None:
     if job.borrowed:
-        run.end("stopped", f"the allocation of job {job.id} ended, or the run's step was cancelled")
+        reason = f"the allocation of job {job.id} ended, or the run's step was cancelled"
+        run.end("stopped", reason, cause=Cause.SHUTDOWN)
     elif cause == signal.SIGUSR1 and not keeper.record.working:
         run.end("failed", "its time limit came before it had begun to work. Raise --time")
     else:

@@ -13,8 +13,7 @@ from rlaunch.common.errors import RunError
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.config import placeholders
 from rlaunch.keeper import process_tree
-from rlaunch.keeper.clearing import MARGIN_SECONDS, longest_stop
-from rlaunch.keeper.pool import SupervisorPool
+from rlaunch.keeper.pool import SupervisorPool, stop_processes
 from rlaunch.keeper.supervisor import Placement, fork_supervisor
 from rlaunch.launch.executors.slurm.executor import outside_job
 from rlaunch.machine.gpus import MASK, masked_gpus
@@ -57,11 +56,12 @@ def node_of(member: Member, position: int, nodes: list[Node], lost: list[str]) -
     return left[position % len(left)] if planned in lost else planned
 
 
-class NodeBackend:
+class NodePool(SupervisorPool):
     """Gives each process this node's share of the job: its variables, and its GPUs in turn."""
 
     def __init__(self, run: RunDir, node: str) -> None:
-        self._run, self._node = run, node
+        super().__init__(run)
+        self._node = node
         self._gpus: dict[str, list[str]] = {}
 
     def _mask(self, process: Process) -> dict[str, str]:
@@ -78,15 +78,12 @@ class NodeBackend:
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Slurm's numbering. CUDA's own could pick another job's GPU
         return Placement(self._node, placeholders.with_gpus(replace(process, env=env), env.get(MASK, "")))
 
-    def start(self, names: list[str]) -> dict[str, Identity]:
+    def _start(self, names: list[str]) -> dict[str, Identity]:
         specs = filter(None, (self._run.spec(name).read() for name in names))
         return {spec.name: fork_supervisor(self._run, spec.name, None, self._placed(spec)) for spec in specs}
 
-    def was_closed(self) -> bool:
-        return False
-
-    def close(self) -> None:
-        pass
+    def dismiss(self) -> None:
+        stop_processes(self._run, self._run_id, list(self.started), self.started)
 
 
 def _placed_here(run: RunDir, node: str) -> list[str] | None:
@@ -115,13 +112,6 @@ def supervise_node(run: RunDir, node: str, supervisors: SupervisorPool, signals:
         time.sleep(0.5)
 
 
-def _time_to_stop(run: RunDir) -> float:
-    try:
-        return longest_stop(run) + MARGIN_SECONDS
-    except OSError:
-        return STALE_SECONDS
-
-
 def main(path: str, node: str) -> None:
     run = RunDir(Path(path))
     try:
@@ -129,16 +119,13 @@ def main(path: str, node: str) -> None:
     except RunError as error:
         run.end("failed", str(error))
         return
-    run_id, supervisors = run.manifest().id, SupervisorPool(run, NodeBackend(run, node))
+    supervisors = NodePool(run, node)
     signals = catch_signals(STOP_SIGNALS)
     process_tree.adopt_orphans()
     try:
         supervise_node(run, node, supervisors, signals)
     finally:
-        process_tree.terminate(list(supervisors.started.values()), _time_to_stop(run))
-        process_tree.sweep(
-            lambda: [found for name in supervisors.started for found in process_tree.find_programs(run_id, name)], 2
-        )
+        supervisors.dismiss()
 
 
 if __name__ == "__main__":
