@@ -1,6 +1,7 @@
 """Kills the queue again and again under a mixed load, and checks what the runs themselves recorded.
 
-With --gap it instead measures the time from one program's end to the next one's start.
+With --gap it instead measures the time from one program's end to the next one's start. With --idle it measures the
+runner's share of a core while many runs wait, and counts those that start during `down --all`.
 The runs only sleep, so the queue is told that it has four cores, and nvidia-smi is a stand-in with two GPUs.
 """
 
@@ -13,7 +14,6 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -22,7 +22,10 @@ from typing import NamedTuple
 import psutil
 from common import private_home, rlaunch
 
-from rlaunch.queue.store import QueueDir
+from rlaunch.config.command import command_profile
+from rlaunch.launch.start import Request
+from rlaunch.queue.line import Queue
+from rlaunch.queue.submit import up as submit_run
 from rlaunch.runs import home
 from rlaunch.runs.status import is_live
 
@@ -75,28 +78,27 @@ def submit(runs: int, chance: random.Random) -> None:
         rlaunch("run", "--queue", "--mode=nohup", f"--name=single{number}", *flags, *job(chance.choice([0.1, 0.5, 1])))
 
 
-def kill_runner(with_standby: bool) -> bool:
-    """Without its standby the queue stays dead, as after a reboot, until one command continues it."""
-    runner = QueueDir().runner.read()
-    if runner is None or not runner.is_alive():
+def kill_runner(for_good: bool) -> bool:
+    """Without the shell that restarts it the queue stays dead, as after a reboot, until one command continues it."""
+    runner = Queue().runner.read()
+    try:
+        if runner is None or not runner.is_alive() or (process := psutil.Process(runner.pid)).name() == "sh":
+            return False
+        if for_good and (shell := process.parent()) and "rlaunch.queue.runner" in shell.cmdline():
+            shell.kill()
+    except psutil.Error:
         return False
-    if with_standby:
-        runner.signal(signal.SIGSTOP)
-        with suppress(psutil.Error):
-            for child in psutil.Process(runner.pid).children():
-                if "rlaunch-standby" in child.cmdline():
-                    child.kill()
     runner.signal(signal.SIGKILL)
     while runner.is_alive():
         time.sleep(0.01)
-    if with_standby:
+    if for_good:
         rlaunch("queue", "--continue")
     return True
 
 
 def is_busy(submitting: Future[None] | None = None) -> bool:
     is_submitting = submitting is not None and not submitting.done()
-    return is_submitting or bool(QueueDir().entries()) or any(map(is_live, home.unended_runs()))
+    return is_submitting or bool(Queue().read().entries) or any(map(is_live, home.unended_runs()))
 
 
 def faults(events: list[Event], runs: int) -> list[str]:
@@ -130,7 +132,7 @@ def stress(runs: int, kills: int, seed: int) -> None:
             if time.monotonic() - changed > 120:
                 sys.exit(f"The queue is stuck:\n{rlaunch('queue')}")
             if killed < kills and made >= killed * 0.7 * runs / kills:
-                killed += kill_runner(with_standby=killed % 2 == 1)
+                killed += kill_runner(for_good=killed % 2 == 1)
         submitting.result()
     problems = faults(read_events(), runs) + [f"only {killed} kills"] * (killed < kills)
     print(f"{runs} runs, {killed} kills: " + ("; ".join(problems) or "each ran once, within the cores and GPUs."))
@@ -163,12 +165,33 @@ def gap(runs: int) -> None:
         Path("events").unlink()
 
 
+def idle(runs: int) -> None:
+    rlaunch("queue", "--cores", 1)
+    rlaunch("run", "--mode=nohup", "--", "sleep", "3600")
+    for number in range(runs):
+        submit_run(
+            Request(command_profile(["sh", "-c", f"echo {number} >> started"]), "waiting", mode="nohup"), queued=True
+        )
+    time.sleep(5)
+    runner, seconds = psutil.Process(Queue().runner.require().pid), 60
+    before = sum(runner.cpu_times()[:4])
+    time.sleep(seconds)
+    print(
+        f"With {runs} runs waiting, the runner takes {(sum(runner.cpu_times()[:4]) - before) / seconds:.1%} of a core."
+    )
+    rlaunch("down", "--all")
+    started = len(Path("started").read_text().split()) if Path("started").exists() else 0
+    print(f"{started} of them started during `down --all`.")
+    sys.exit(bool(started))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, help="Default: 200, or 12 with --gap.")
+    parser.add_argument("--runs", type=int, help="Default: 200, 12 with --gap, or 500 with --idle.")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gap", action="store_true")
+    parser.add_argument("--idle", action="store_true")
     parser.add_argument("--keep", type=Path, help="A home to keep the runs in.")
     options = parser.parse_args()
     with private_home(options.keep) as scratch:
@@ -180,6 +203,8 @@ def main() -> None:
         os.chdir(work)
         if options.gap:
             gap(options.runs or 12)
+        elif options.idle:
+            idle(options.runs or 500)
         else:
             stress(options.runs or 200, options.kills, options.seed)
 

@@ -1,15 +1,15 @@
 """What a name on the command line means: one run, or a sweep's runs."""
 
-import math
 import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rlaunch.cli import output
 from rlaunch.common.errors import RunError, UserError, suggest
+from rlaunch.queue import sweep
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
-from rlaunch.runs.status import is_live, read_status
+from rlaunch.runs.status import is_live
 
 
 class Subject(NamedTuple):
@@ -26,8 +26,6 @@ class Subject(NamedTuple):
 
 def find_sweep(name: str) -> Subject | None:
     """A run of the same name comes first."""
-    from rlaunch.queue import sweep
-
     folder = sweep.named(name)
     return Subject(folder.runs, name, folder.is_running) if folder else None
 
@@ -43,22 +41,12 @@ def find(name: str | None) -> Subject:
 
 
 def best_run(name: str | None) -> RunDir:
-    """For commands that take one run's checkpoint: of a search its best trial, and of a grid the highest return."""
+    """For commands that take one run's checkpoint: of a search its best trial, and of a grid its best run."""
     if not (found := find(name)).sweep:
         return found.runs()[0]
-    from rlaunch.queue.sweep import SweepDir
-    from rlaunch.queue.sweep_status import read_sweep_status
-
-    scores = {run.name: read_status(run).mean_return for run in found.runs()}
-    finite = {run: score for run, score in scores.items() if score is not None and math.isfinite(score)}
-    if trial := read_sweep_status(SweepDir(found.sweep)).best:
-        chosen, why = trial.run, "the best trial"
-    elif finite:
-        chosen, why = max(finite, key=lambda run: finite[run]), "the run with the highest return"
-    else:
-        raise UserError(f"No run of the sweep {name} has a return yet. Name one of those in `rlaunch status {name}`.")
-    output.note(f"Taking {chosen}, {why} of the sweep {name}.")
-    return home.find_run(chosen)
+    chosen, why = sweep.best_run(sweep.SweepDir(found.sweep))
+    output.note(f"Taking {chosen.name}, {why} of the sweep {name}.")
+    return chosen
 
 
 def live_run(name: str | None) -> RunDir:

@@ -1,192 +1,311 @@
-"""The process that works through a machine's queue, and exits when it is empty.
+"""The one process that works through a machine's queue, feeds its sweeps and sends its runs' notifications.
 
-It remembers nothing that is not on disk, so it may be killed at any moment.
+It remembers nothing that is not on disk, so it may be killed at any moment. It exits when there is nothing left to do.
 """
 
+import asyncio
 import os
 import signal
 import sys
-import threading
 import time
+from collections.abc import Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from msgspec.structs import replace
-
-from rlaunch.common.errors import UserError
+from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.signals import catch_signals
-from rlaunch.keeper import process_tree
-from rlaunch.queue import census, sweep_control
-from rlaunch.queue.order import Turn, turns
-from rlaunch.queue.room import Room
-from rlaunch.queue.standby import Standby
-from rlaunch.queue.starting import QueuedSweep, as_caller, problem_of, release
-from rlaunch.queue.store import PULSE_SECONDS, Entry, QueueDir
+from rlaunch.launch import notifier
+from rlaunch.machine.gpus import Card, driver_report
+from rlaunch.queue import control, submit
+from rlaunch.queue.jobs import SweepJobs, problem_of
+from rlaunch.queue.line import Entry, Line, Queue, Reservation, turns
+from rlaunch.queue.room import is_waiting
 from rlaunch.queue.sweep import SweepDir
-from rlaunch.queue.sweep_jobs import LocalRuns, SweepJobs
-from rlaunch.queue.watch import Watch
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.identity import Identity, beat
+from rlaunch.runs.rundir import RunDir
 
-# The end of a run that we know of is seen within a tick. Other changes, such as a GPU that someone frees, take a round.
-TICK_SECONDS = 0.05
-ROUND_SECONDS = 2.0
-JUDGE_SECONDS = 0.25
-ADOPT_SECONDS = 10.0
+# A change to the line, or the end of a run, is seen within this time. Any other, such as a GPU that someone frees,
+# is seen by the next round.
+WATCH_SECONDS = 0.5
+ROUND_SECONDS = (2.0, 10.0)
+IDLE_SHARE = 0.005  # of a core, which the rounds of a long line may take
+ADOPT_SECONDS = 60.0
+RETRY_SECONDS = 5.0
+SLOW_START_SECONDS = 10.0  # runs start one after another, unless one takes this long
+serve_all = getattr(notifier, "serve_all", bool)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (found := path.stat()).st_ino, found.st_mtime_ns
+    return None
+
+
+def _fail(run: RunDir, reason: str) -> None:
+    with suppress(UserError, OSError):
+        if is_waiting(run):
+            run.end("failed", reason)
+            run.forget_secrets()
+            notifier.note_end(run)
 
 
 class Runner:
-    def __init__(self, queue: QueueDir) -> None:
-        self._queue = queue
-        self._sweeps: dict[str, QueuedSweep] = {}
-        self._watch = Watch()
-        self._next_adoption = 0.0
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._own = queue, Identity.own()
+        self._changed = asyncio.Event()
+        self._sweeps: dict[str, SweepJobs] = {}
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._starting: set[str] = set()  # the reservations of single runs
+        self._problems: dict[str, tuple[str, float]] = {}  # of single runs, with when to try again
+        self._keepers: list[Identity] = []
+        self._versions: object = None
+        self._next_round = self._next_adoption = self._last_turn = 0.0
+        self.is_idle = False
 
-    def _adopt_strays(self) -> None:
-        self._next_adoption = time.monotonic() + ADOPT_SECONDS
-        for entry in sorted(census.strays(self._queue), key=lambda entry: entry.since):
-            self._queue.append(entry)
+    def _spawn(self, key: str, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self._tasks[key] = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._tasks.pop(key))
+        return task
 
-    def _sweep_entry(self, entry: Entry) -> Entry | None:
-        folder = SweepDir(entry.name)
-        if (attempt := folder.attempt.read()) is None or attempt.queue != self._queue.name:
-            return None
-        with as_caller(attempt.environ):
+    # Single runs
+
+    async def _start_run(self, name: str, gpus: str | None, reservation: Reservation) -> None:
+        run = home.listed_run(name)
+        try:
+            if run:
+                await asyncio.to_thread(submit.start_held, run, gpus)
+        except Exception as error:
+            problem = problem_of(error)
+            if run and not isinstance(error, TryLater | OSError):
+                _fail(run, f"it could not start: {problem}")
+            # It is tried again only if it still waits.
+            self._problems[name] = problem, time.monotonic() + RETRY_SECONDS + len(self._problems)
+        finally:
+            self._starting.discard(reservation.id)
+            self._changed.set()
+
+    def _start(self, line: Line, entry: Entry, gpus: list[str]) -> None:
+        self._starting.add((reservation := line.reserve(entry.claim(gpus))).id)
+        value = submit.gpus_value(entry.needs, gpus) if entry.needs else None
+        self._spawn(f"start {reservation.id}", self._start_run(entry.name, value, reservation))
+
+    async def _follow(self, predecessor: str) -> None:
+        """Let those go on that wait for it, or tell them that it will not finish."""
+        failure = None
+        with suppress(UserError, OSError):  # the next round tries again
             try:
-                known = self._sweeps.get(entry.name)
-                if known is None or known.jobs.attempt.id != attempt.id:
-                    known = self._sweeps[entry.name] = QueuedSweep(
-                        folder, SweepJobs(folder, attempt, LocalRuns(folder))
-                    )
-                jobs = known.jobs
-                jobs.update()
-                needs = known.needs(draw=False)
-                if not jobs.is_over:
-                    return replace(
-                        sweep_control.entry_for(known.folder, attempt), ticket=entry.ticket, since=entry.since,
-                        needs=needs, running=jobs.count_busy(), left=len(jobs.waiting),
-                    )  # fmt: skip
-            except Exception as error:
-                folder.say(f"{folder.name} cannot go on: {problem_of(error)}")
-            with suppress(UserError):
-                sweep_control.announce_end(folder, sweep_control.take_attempt(folder))
-        return None
+                while not await asyncio.to_thread(submit.has_finished, predecessor):
+                    await asyncio.sleep(WATCH_SECONDS)
+            except RunError as error:
+                failure = str(error)
+            with self._queue.changing() as line:
+                for entry in (entry for entry in line.entries if entry.after == predecessor):
+                    if not failure:
+                        entry.after = None
+                    elif jobs := self._sweeps.get(entry.name) if entry.kind == "sweep" else None:
+                        jobs.failure = failure
+                    elif entry.kind == "run" and (run := home.listed_run(entry.name)):
+                        _fail(run, f"it did not start, because {failure}")
+            self._changed.set()
 
-    def _current_entries(self) -> list[Entry]:
-        """Brought up to date, and without those that have started, ended or been cancelled."""
-        entries = []
-        for entry in self._queue.entries():
-            if entry.kind == "sweep":
-                current = self._sweep_entry(entry)
-            else:
-                current = entry if (run := home.listed_run(entry.name)) and census.is_waiting(run) else None
-            if current is None:
-                self._queue.drop(entry)
-                continue
-            if current != entry:
-                self._queue.put(current)
-            entries.append(current)
-        names = {entry.name for entry in entries if entry.kind == "sweep"}
-        self._sweeps = {name: sweep for name, sweep in self._sweeps.items() if name in names}
-        return entries
+    # Sweeps
 
-    def _start(self, turn: Turn) -> None:
-        entry = turn.entry
-        assert entry.needs
-        if entry.kind == "run":
-            run = home.find_run(entry.name, even_broken=True)
-            with as_caller(run.caller_environ.read() or dict(os.environ)):
-                release(run, entry.needs, turn)
+    def _serve_sweep(self, line: Line, entry: Entry, paused: bool) -> bool:
+        """Whether it keeps its place. An error ends only this sweep."""
+        jobs = self._sweeps.get(entry.name)
+        folder = jobs.folder if jobs else SweepDir(entry.name)
+        attempt = folder.attempt.read()
+        if jobs and (attempt is None or attempt.id != jobs.attempt.id):
+            jobs.close()
+            if jobs.starting:
+                return True
+            jobs, folder = None, SweepDir(self._sweeps.pop(entry.name).folder.name)
+        if attempt is None or attempt.queue != self._queue.name:
+            return False
+        try:
+            jobs = self._sweeps[entry.name] = jobs or SweepJobs(folder, attempt, line, self._changed.set)
+            jobs.describe(entry)
+            jobs.allow(not (paused or entry.after))
+            if not jobs.is_over:
+                return True
+            failure = jobs.failure
+        except OSError as error:
+            entry.problem = str(error)
+            return True
+        except Exception as error:
+            failure = problem_of(error)
+        if failure:
+            folder.say(f"{folder.name} cannot go on: {failure}")
+        self._spawn(f"end {attempt.id}", asyncio.to_thread(control.announce_end, folder, control.take_attempt(folder)))
+        return False
+
+    # The line
+
+    def _open_reservations(self) -> set[str | None]:
+        turns = (jobs.machine.turn[1].id for jobs in self._sweeps.values() if jobs.machine and jobs.machine.turn)
+        return {*self._starting, *turns, *(jobs.starting for jobs in self._sweeps.values())}
+
+    def _update(self, line: Line, paused: bool) -> None:
+        self._queue.drop_ended_runs(line)
+        if time.monotonic() > self._next_adoption or not line.entries:
+            self._next_adoption = time.monotonic() + ADOPT_SECONDS
+            line.entries += control.strays(self._queue, line)
+        line.entries = [
+            entry for entry in line.entries if entry.kind == "run" or self._serve_sweep(line, entry, paused)
+        ]
+        for name in [name for name in self._sweeps if not line.find("sweep", name)]:
+            self._sweeps[name].close()
+            if not self._sweeps[name].starting:
+                del self._sweeps[name]
+        still_open = self._open_reservations()
+        line.reservations = [one for one in line.reservations if one.by != self._own or one.id in still_open]
+        self._problems = {name: noted for name, noted in self._problems.items() if noted[1] > time.monotonic()}
+        names = {entry.name for entry in line.entries}
+        for entry in line.entries:
+            if entry.kind == "run":
+                entry.problem = self._problems[entry.name][0] if entry.name in self._problems else None
+            if entry.after and entry.after not in names and f"after {entry.after}" not in self._tasks:
+                self._spawn(f"after {entry.after}", self._follow(entry.after))
+
+    def _give_turn(self, line: Line, paused: bool, cards: list[Card] | None, knows_gpus: bool) -> None:
+        waiting = [entry for entry in line.entries if not line.is_starting(entry)]
+        for_slurm = (e for e in waiting if e.kind == "run" and not (e.needs or e.after or e.problem or paused))
+        if not any(one.by == self._own and not one.claim.cores for one in line.reservations) and (
+            entry := next(for_slurm, None)
+        ):
+            self._start(line, entry, [])
+        room = self._queue.room(line)
+        room.cards = cards
+        keepers = (RunDir(Path(claim.dir)).keeper.read() for claim in room.live if claim.dir)
+        self._keepers = [keeper.identity for keeper in keepers if keeper and keeper.identity.is_alive()]
+        is_starting = any(one.by == self._own and one.claim.cores for one in line.reservations)
+        if is_starting and time.monotonic() < self._last_turn + SLOW_START_SECONDS:
             return
-        sweep = self._sweeps[entry.name]
-        with as_caller(sweep.jobs.attempt.environ):
-            if sweep.needs(draw=True) == entry.needs:  # a trial may need more than its likeness did
-                sweep.start_next(turn)
-                self._queue.append(entry)  # to the back, so that a long sweep takes turns with the others
+        for entry, waits_for, gpus in turns(waiting, room, paused):
+            if waits_for or not entry.needs or (entry.needs.gpus and not knows_gpus):
+                continue
+            self._last_turn = time.monotonic()
+            if entry.kind == "run":
+                self._start(line, entry, gpus)
+            elif machine := self._sweeps[entry.name].machine:
+                machine.turn = entry.needs, line.reserve(entry.claim(gpus))
+                self._sweeps[entry.name].wake()
+            return
 
-    def take_turn(self) -> bool | None:
-        """Start the first run that has room. Whether there was one, or None if the queue is empty."""
+    async def _ask_driver(self) -> tuple[list[Card] | None, bool]:
+        """Only if a GPU is wanted. While nvidia-smi hangs, the runs that need none go on."""
+        if not any(entry.needs and entry.needs.gpus and not entry.after for entry in self._queue.read().entries):
+            return None, False
+        task = self._tasks.get("driver") or self._spawn("driver", asyncio.to_thread(driver_report))
+        await asyncio.wait([task], timeout=RETRY_SECONDS)
+        return (task.result(), True) if task.done() else (None, False)
+
+    def _watched_versions(self) -> object:
+        return _version(self._queue.line_file.path), _version(self._queue.settings_file.path)
+
+    async def take_round(self) -> None:
+        self._changed.clear()
+        cards, knows_gpus = await self._ask_driver()
+        began = time.thread_time()
         with self._queue.locked():
-            if time.monotonic() > self._next_adoption:
-                self._adopt_strays()
-            self._watch = Watch()
-            swept = (sweep.folder.run(index) for sweep in self._sweeps.values() for index in sweep.jobs.running)
-            # Before they are looked at, so that no change falls in between.
-            for run in {run.name: run for run in [*home.unended_runs(), *swept] if run}.values():
-                self._watch.add_run(run)
-            if not (entries := self._current_entries()):
-                self._adopt_strays()
-                if not (entries := self._current_entries()):
-                    self._queue.runner.remove()
-                    return None
-            room = Room(self._queue.cores(), list(census.claims_of(census.busy_runs())))
-            if turn := next((turn for turn in turns(entries, room) if turn.waits_for is None), None):
-                self._start(turn)
-            self._watch.add_file(self._queue.waiting)
-            return turn is not None
+            line, paused = self._queue.read(), self._queue.settings().paused
+            self._update(line, paused)
+            self._give_turn(line, paused, cards, knows_gpus)
+            self._queue.write(line)
+            self._versions = self._watched_versions()
+        self.is_idle = not (
+            line.entries or self._sweeps or any(key.startswith(("start", "end")) for key in self._tasks)
+        )
+        seconds = (time.thread_time() - began) / IDLE_SHARE if line.entries else 0
+        self._next_round = time.monotonic() + min(
+            max(seconds, ROUND_SECONDS[0] * bool(line.entries or self.is_idle)), ROUND_SECONDS[1]
+        )
 
-    def has_news(self) -> bool:
-        return self._watch.has_news()
+    async def wait_for_news(self) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), WATCH_SECONDS)
+        is_changed = self._changed.is_set() or self._versions != self._watched_versions()
+        return is_changed or time.monotonic() > self._next_round or not all(one.is_alive() for one in self._keepers)
 
-    def judge_trials(self) -> None:
-        for sweep in self._sweeps.values():
-            if sweep.jobs.has_trial_to_judge():
-                with self._queue.locked(), as_caller(sweep.jobs.attempt.environ), suppress(UserError):
-                    if sweep.folder.attempt.read() == sweep.jobs.attempt:
-                        sweep.jobs.update()
+    async def finish_starts(self) -> None:
+        for jobs in self._sweeps.values():
+            jobs.close()
+        deadline = time.monotonic() + 30
+        while (self._starting or any(jobs.starting for jobs in self._sweeps.values())) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
 
 
-def _work(queue: QueueDir, signals: list[int], standby: Standby) -> None:
-    runner, last_problem = None, ""
+def _take_over(queue: Queue) -> bool:
+    """The record may name the shell that started us."""
+    with queue.locked():
+        if (other := queue.runner.read()) and other.is_alive() and other.pid not in (os.getpid(), os.getppid()):
+            return False
+        queue.runner.write(Identity.own())
+    return True
+
+
+class Messages:
+    """Runs' hooks and trackers. They are served from one thread, which their processes are tied to and may block."""
+
+    def __init__(self) -> None:
+        self._thread, self._asked_at = ThreadPoolExecutor(1), 0.0
+        self._answer: Future[bool] | None = None
+        self.are_owed = True
+
+    def serve(self) -> None:
+        if self._answer and self._answer.done():
+            self.are_owed, self._answer = self._answer.result(), None
+        if self._answer is None and time.monotonic() > self._asked_at + 1:
+            self._answer, self._asked_at = self._thread.submit(serve_all), time.monotonic()
+
+    def are_owed_now(self) -> bool:
+        self.are_owed = self._thread.submit(serve_all).result()
+        return self.are_owed
+
+
+def _hand_back(queue: Queue, messages: Messages) -> bool:
+    """False if work has come in meanwhile, whose caller took us to be running."""
+    with queue.locked():
+        if queue.read().entries:
+            return False
+        queue.runner.remove()
+    return not (messages.are_owed_now() and _take_over(queue))
+
+
+async def _work(queue: Queue) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
+    signals = catch_signals([signal.SIGTERM, signal.SIGINT])
+    runner, messages, last_problem, has_news = Runner(queue), Messages(), "", True
     while not signals and queue.path.exists():
         try:
-            runner = runner or Runner(queue)
-            if (has_started := runner.take_turn()) is None:
-                return
-            began = judged = time.monotonic()
-            while not signals:
-                time.sleep(0.02 if has_started else TICK_SECONDS)  # lets a command that waits for the lock have it
-                standby.ensure()
-                process_tree.reap()
-                if has_started or runner.has_news() or time.monotonic() - began > ROUND_SECONDS:
-                    break
-                if time.monotonic() - judged > JUDGE_SECONDS:
-                    runner.judge_trials()
-                    judged = time.monotonic()
+            beat(queue.runner.path)
+            messages.serve()
+            if has_news:
+                await runner.take_round()
+            if runner.is_idle and not messages.are_owed and _hand_back(queue, messages):
+                break
         except OSError as error:  # a full disk, or a file server that is away
             if str(error) != last_problem:
                 with suppress(OSError):
                     print(f"{time.ctime()}: {error}. The queue keeps trying.", flush=True)
-            runner, last_problem = None, str(error)
-            time.sleep(ROUND_SECONDS)
+            last_problem = str(error)
+            await asyncio.sleep(ROUND_SECONDS[0])
+        has_news = await runner.wait_for_news()
+    await runner.finish_starts()
 
 
-def _pulse(queue: QueueDir) -> None:
-    """For the machines that share the home. It has its own thread, since sbatch or nvidia-smi may take a while."""
-    while True:
-        with suppress(OSError):
-            os.utime(queue.runner.path)
-        time.sleep(PULSE_SECONDS)
-
-
-def main(pipe: str | None = None) -> None:
-    queue, standby = QueueDir(), Standby(int(pipe) if pipe else None)
-    signals = catch_signals([signal.SIGTERM, signal.SIGINT])  # so that we stop between two starts
+def main() -> None:
     signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # a shell's background job ignores it, and so would our runs
     try:
-        if not queue.path.exists():
-            return
-        standby.ensure()
-        with queue.locked():
-            if queue.is_running() and queue.runner.read() != Identity.own():
-                return
-            queue.runner.write(Identity.own())
-        threading.Thread(target=_pulse, args=[queue], daemon=True).start()
-        _work(queue, signals, standby)
+        if (queue := Queue()).path.exists() and _take_over(queue):
+            asyncio.new_event_loop().run_until_complete(_work(queue))
     except UserError as error:
-        sys.exit(f"{time.ctime()}: {error}")
-    finally:
-        standby.dismiss()
+        print(f"{time.ctime()}: {error}", file=sys.stderr, flush=True)
+    os._exit(0)  # a thread may still wait for a host that is silent
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

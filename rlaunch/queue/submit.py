@@ -1,57 +1,64 @@
-"""Starting a single run with regard to the machine: through the queue, or at once on GPUs that are free."""
+"""Starting a single run with regard to the machine: through the queue, after another, or on GPUs that are free."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec.structs import replace
 
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.config.load import Override, amend, flag_overrides
 from rlaunch.config.schema import Profile
-from rlaunch.launch import plan, start
+from rlaunch.config.stored import stored_profile
+from rlaunch.launch import plan, resuming, start
 from rlaunch.launch.agent_class import with_parent
 from rlaunch.launch.executors import choose_mode, executor_for
+from rlaunch.launch.runner_start import start_runner
 from rlaunch.machine.cores import split_list
-from rlaunch.machine.gpus import parse_auto
-from rlaunch.queue import census
-from rlaunch.queue.needs import AutoChoice, Needs, asked_profile, auto_choice, needs_of
-from rlaunch.queue.order import turns
-from rlaunch.queue.room import Room
-from rlaunch.queue.store import Entry, Kind, QueueDir
+from rlaunch.machine.gpus import driver_report, parse_auto
+from rlaunch.queue import sweep as sweeps
+from rlaunch.queue.line import Entry, Queue, require_space
+from rlaunch.queue.room import AutoChoice, Needs, asked_profile, auto_choice, needs_of
+from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
 
-
-def current_room(queue: QueueDir) -> Room:
-    return Room(queue.cores(), list(census.claims_of(census.busy_runs())))
+# --after
 
 
-def waits_for(kind: Kind, name: str) -> str | None:
-    """What keeps a queued run, or a sweep's next run, from starting."""
-    queue = QueueDir()
-    line = turns(queue.entries(), current_room(queue))
-    return next((why for entry, why, _ in line if (entry.kind, entry.name) == (kind, name) and entry.needs), None)
+def has_finished(name: str) -> bool:
+    """Of the run or sweep that another waits for. Raises `RunError` if it has ended in any other way.
+
+    A run that a reboot cut short is still waited for, so that resuming it takes up the whole chain.
+    """
+    if run := home.listed_run(name):
+        state: str = sweeps.state_of(run)
+    elif (folder := sweeps.existing(name)) is None:
+        state = "removed"
+    elif (state := "running" if folder.is_running() else sweeps.read_sweep_status(folder).state) == "finished":
+        folder.link_outputs()
+    if state in ("failed", "stopped", "removed"):
+        raise RunError(f"{name}, which it was to follow, {'failed' if state == 'failed' else f'was {state}'}")
+    return state == "finished"
 
 
-def lacks(profile: Profile, environ: Mapping[str, str], pooled: bool = False) -> str | None:
-    """What the run would wait for if it were queued now, or None if it would start at once."""
-    queue = QueueDir()
-    entry = Entry(kind="run", name="", needs=needs_of(profile, environ, pooled))
-    return list(turns([*queue.entries(), entry], current_room(queue)))[-1].waits_for
+def find_predecessor(reference: str) -> tuple[str, str]:
+    """The name of the run or sweep that `--after` means, and its `{after.run_dir}`."""
+    if folder := sweeps.named(reference):
+        name, output = folder.name, folder.outputs
+    elif home.is_recorded(run := home.find_run(reference)):
+        name, output = run.name, run.output
+    else:
+        raise UserError(f"--after: {reference} is not one of the runs that `rlaunch status` lists on this machine.")
+    try:
+        has_finished(name)
+    except RunError as error:
+        raise RunError(f"--after: {error}. Continue it first: rlaunch resume {name}") from None
+    return name, str(output)
 
 
-def check_mode(profile: Profile, mode: str | None, queued: bool) -> None:
-    executor = executor_for(choose_mode(mode, []))
-    if executor.on_cluster and parse_auto(profile.gpus):
-        raise UserError("--gpus auto chooses among this machine's GPUs. On Slurm, use --gpus-per-node.")
-    if executor.in_foreground and queued:
-        raise UserError("--queue: a queued run starts without this terminal, so it needs --mode tmux or nohup.")
-
-
-def _waits_here(mode: str | None, queued: bool) -> bool:
-    """Slurm has a queue of its own."""
-    return queued and not executor_for(choose_mode(mode, [])).on_cluster
+# GPUs
 
 
 def gpus_value(needs: Needs, chosen: Sequence[str]) -> str | None:
@@ -59,51 +66,118 @@ def gpus_value(needs: Needs, chosen: Sequence[str]) -> str | None:
     return ",".join(value for entry, value in needs.pool.items() if entry in chosen) or None
 
 
-def remember_auto(run: RunDir, profile: Profile, given: str | None) -> None:
-    if given and profile.gpus and parse_auto(profile.gpus):
-        auto_choice(run).write(AutoChoice(",".join(split_list(profile.gpus)), given))
+def asked_gpus(profile: Profile) -> str | None:
+    return ",".join(split_list(profile.gpus or "")) or None
+
+
+def _remember_auto(run: RunDir, profile: Profile, given: str | None) -> None:
+    if given and parse_auto(profile.gpus):
+        auto_choice(run).write(AutoChoice(asked_gpus(profile) or "", given))
     else:
         auto_choice(run).remove()
 
 
-def _free_gpus(queue: QueueDir, profile: Profile, environ: Mapping[str, str]) -> str | None:
-    needs, room = needs_of(profile, environ), current_room(queue)
-    fit = room.fit_gpus(needs, room.live)
-    if fit.lacks:
-        raise RunError(f"--gpus auto: the run lacks {fit.lacks[0]}. Add --queue to wait.")
-    return gpus_value(needs, fit.gpus)
+@contextmanager
+def _free_gpus(needs: Needs) -> Iterator[str | None]:
+    """They are reserved until the block has started its run."""
+    queue, cards = Queue(), driver_report()
+    with queue.changing() as line:
+        queue.drop_ended_runs(line)
+        room = queue.room(line)
+        room.cards = cards
+        if (fit := room.fit_gpus(needs, room.live)).lacks:
+            raise RunError(f"--gpus auto: the run lacks {fit.lacks[0]}. Add --queue to wait.")
+        reservation = line.reserve(Entry(kind="run", name="", needs=needs).claim(fit.gpus))
+    try:
+        yield gpus_value(needs, fit.gpus)
+    finally:
+        queue.release(reservation)
 
 
-def _enqueue(planned: start.Planned, needs: Needs) -> start.Planned:
-    queue = QueueDir()
-    with queue.locked():
-        queue.append(Entry(kind="run", name=planned.run.name, needs=needs))
-        queue.ensure_runner()
-        if lack := waits_for("run", planned.run.name):
-            planned.notices.append(f"{planned.run.name} waits for {lack}. See `rlaunch queue`.")
+# The queue
+
+
+def is_on_cluster(mode: str | None) -> bool:
+    return executor_for(choose_mode(mode, [])).on_cluster
+
+
+def check_mode(profile: Profile, mode: str | None, queued: bool, flag: str = "--queue") -> None:
+    if is_on_cluster(mode) and parse_auto(profile.gpus):
+        raise UserError("--gpus auto chooses among this machine's GPUs. On Slurm, use --gpus-per-node.")
+    if queued and executor_for(choose_mode(mode, [])).in_foreground:
+        raise UserError(f"{flag}: a queued run starts without this terminal, so it needs --mode tmux or nohup.")
+
+
+def lacks(profile: Profile, environ: Mapping[str, str], pooled: bool = False, cwd: str = "") -> str | None:
+    """What the run would wait for if it were queued now, or None if it would start at once."""
+    entry = Entry(kind="run", name="", needs=needs_of(with_one_thread(profile), environ, pooled, cwd))
+    return Queue().turns_now(entry)[-1].waits_for
+
+
+def with_one_thread(profile: Profile) -> Profile:
+    """Left alone, a script would start a thread for every core, and it is counted at one."""
+    return replace(profile, threads=profile.threads or 1)
+
+
+def start_held(run: RunDir, gpus: str | None = None) -> start.Planned:
+    """After `TryLater` the run is still queued."""
+    require_space(run.path)
+    _remember_auto(run, stored_profile(run), gpus)
+    return start.release(run, gpus=gpus)
+
+
+def _enqueue(planned: start.Planned, needs: Needs | None, after: str | None) -> start.Planned:
+    queue, name = Queue(), planned.run.name
+    if after and has_finished(after):
+        after = None
+    problem = None
+    if needs is None and (after is None or ((run := home.listed_run(after)) and run.job.exists())):
+        try:  # Slurm has a queue of its own, and can wait for another job
+            started = start_held(planned.run)
+            return dataclasses.replace(started, notices=list(dict.fromkeys([*planned.notices, *started.notices])))
+        except TryLater as error:
+            problem = str(error)
+    with queue.changing() as line:
+        line.append(Entry(kind="run", name=name, needs=needs, after=after, problem=problem))
+    lack = queue.waits_for("run", name)
+    start_runner()
+    if lack:
+        planned.notices.append(f"{name} waits for {lack.rstrip('.')}. See `rlaunch queue`.")
     return planned
 
 
-def up(request: start.Request, dry_run: bool = False, queued: bool = False, pooled: bool = False) -> start.Planned:
-    """`start.up`, with `--queue` and `--gpus auto`."""
-    profile, environ = request.profile, request.environ
-    check_mode(profile, request.mode, queued)
-    if _waits_here(request.mode, queued):
-        # Left alone, a script would start a thread for every core, and it is counted at one.
-        request = dataclasses.replace(request, profile=replace(profile, threads=profile.threads or 1))
-        if dry_run:
-            needs_of(request.profile, environ, pooled)
-            return start.up(request, dry_run)
-        request.profile = with_parent(request.profile, environ, request.cwd)
-        needs = needs_of(request.profile, environ, pooled)
-        return _enqueue(start.up(request, hold=True), needs)
+def _up(request: start.Request, dry_run: bool, queued: bool, pooled: bool) -> start.Planned:
+    profile, environ, cwd = request.profile, request.environ, request.cwd
+    if is_on_cluster(request.mode):
+        return start.up(request, dry_run) if dry_run else _enqueue(start.up(request, hold=True), None, request.after)
+    if queued:
+        profile = with_one_thread(profile if dry_run else with_parent(profile, environ, cwd))
+        needs = needs_of(profile, environ, pooled, cwd)
+        planned = start.up(dataclasses.replace(request, profile=profile), dry_run, hold=True)
+        return planned if dry_run else _enqueue(planned, needs, request.after)
     if not parse_auto(profile.gpus):
         return start.up(request, dry_run)
-    with (queue := QueueDir()).locked():
-        given = _free_gpus(queue, profile, environ)
+    with _free_gpus(needs_of(profile, environ, cwd=cwd)) as given:
         planned = start.up(dataclasses.replace(request, profile=replace(profile, gpus=given)), dry_run)
         if not dry_run:
-            remember_auto(planned.run, profile, given)
+            _remember_auto(planned.run, profile, given)
+    return planned
+
+
+def up(
+    request: start.Request, dry_run: bool = False, queued: bool = False, pooled: bool = False, after: str | None = None
+) -> start.Planned:
+    """`start.up`, with `--queue`, `--after` and `--gpus auto`. A rerun takes the place of its original in its sweep."""
+    check_mode(request.profile, request.mode, queued or after is not None, "--queue" if queued else "--after")
+    if after is not None:
+        name, output = find_predecessor(after)
+        request = dataclasses.replace(request, after=name, after_dir=output)
+    else:  # a rerun keeps its original's `after_dir`, and has nothing to wait for
+        request = dataclasses.replace(request, after=None)
+    planned = _up(request, dry_run, queued or after is not None, pooled)
+    if request.sweep and request.rerun_of and not dry_run and (folder := sweeps.existing(request.sweep)):
+        with Queue().locked():
+            folder.add_rerun(planned.run.name, request.rerun_of)
     return planned
 
 
@@ -117,26 +191,27 @@ def resume(
     announce: Callable[[start.Planned], object] = id,
 ) -> start.Planned:
     """`resuming.resume`, likewise. A run that had asked for `auto` chooses again, since its GPUs may be taken now."""
-    from rlaunch.launch import resuming
-
     go_on = partial(resuming.resume, run, mode=mode, trust=trust, announce=announce)
     if is_live(run):
         return go_on(changes)  # which says why it cannot
-    environ, profile = plan.caller_environ(), amend(asked_profile(run), changes)
-    effective_mode = mode or run.manifest().mode
+    environ, profile, manifest = plan.caller_environ(), amend(asked_profile(run), changes), run.manifest()
+    effective_mode = mode or manifest.mode
+    # One that never started still follows its predecessor.
+    after = find_predecessor(manifest.after)[0] if manifest.after and not run.keeper.exists() else None
+    queued = queued or (after is not None and not has_finished(after))
     check_mode(profile, effective_mode, queued)
 
     def with_settings(gpus: str | None, threads: int | None = None) -> list[Override]:
         return [*changes, *flag_overrides({"--gpus": ("gpus", gpus), "--queue": ("threads", threads)})]
 
-    if _waits_here(effective_mode, queued):
+    if is_on_cluster(effective_mode):
+        return _enqueue(go_on(changes, hold=True), None, after)
+    if queued:
         needs = needs_of(profile, environ)
-        asked = ",".join(split_list(profile.gpus or "")) or None
-        return _enqueue(go_on(with_settings(asked, profile.threads or 1), hold=True), needs)
+        return _enqueue(go_on(with_settings(asked_gpus(profile), profile.threads or 1), hold=True), needs, after)
     if not parse_auto(profile.gpus):
         return go_on(changes)
-    with (queue := QueueDir()).locked():
-        given = _free_gpus(queue, profile, environ)
+    with _free_gpus(needs_of(profile, environ)) as given:
         planned = go_on(with_settings(given))
-        remember_auto(run, profile, given)
+        _remember_auto(run, profile, given)
     return planned

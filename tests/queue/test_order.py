@@ -13,10 +13,8 @@ from rlaunch.config.command import command_profile
 from rlaunch.config.load import parse_assignment
 from rlaunch.launch.memory import GIB
 from rlaunch.machine.gpus import Card
-from rlaunch.queue.needs import Claim, Needs, needs_of
-from rlaunch.queue.order import turns
-from rlaunch.queue.room import Room
-from rlaunch.queue.store import Entry
+from rlaunch.queue.line import Entry, turns
+from rlaunch.queue.room import Claim, Needs, Room, needs_of
 
 IDLE = "4, 0, Default, Disabled"
 POOL = {"0": "0", "1": "1"}

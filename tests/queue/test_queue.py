@@ -20,15 +20,13 @@ def runner_of(cli):
 
 
 def reboot(cli):
-    """Kill the runner and its standby, and lose the entries as a damaged disk might."""
-    runner = eventually(lambda: runner_of(cli))
-    standby = eventually(lambda: [c for c in psutil.Process(runner.pid).children() if "rlaunch-standby" in c.cmdline()])
-    runner.signal(signal.SIGSTOP)
-    standby[0].kill()
+    """Kill the runner and the shell that would start it again, and lose the line as a damaged disk might."""
+    runner = eventually(lambda: (one := runner_of(cli)) and psutil.Process(one.pid).name() != "sh" and one)
+    psutil.Process(runner.pid).parent().kill()
     runner.signal(signal.SIGKILL)
     eventually(lambda: not runner.is_alive())
-    for entry in cli.home.glob("queue/*/waiting/*.json"):
-        entry.write_text("")
+    for line in cli.home.glob("queue/*/line.json"):
+        line.write_text("")
 
 
 def test_a_queued_run_waits_keeps_what_it_was_given_and_outlives_a_reboot(cli):

@@ -9,18 +9,37 @@ from harness import eventually
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import load
-from rlaunch.queue.search import Study
-from rlaunch.queue.search_space import Search, Trials, as_settings, best_trial, parse_space, template
+from rlaunch.queue import search
+from rlaunch.queue.definition import parse_space, template
+from rlaunch.queue.search import Search, Trials, as_settings, best_trial
 from rlaunch.runs.files import Record
+
+
+class Study:
+    """A search whose record is written and read back at each step, as the runner's is across kills."""
+
+    def __init__(self, record, wanted, steps):
+        self.search, self._file, self.record = wanted, record, record.read() or Trials(full_steps=steps)
+        self.trials = self.record.trials
+
+    def draw(self):
+        self.trials.append(search.draw(self.search, self.trials, 0))
+        return self.trials[-1].drawn
+
+    def judge(self, index, curve):
+        return search.judge(self.search, self.record, self.trials[index], curve)
+
+    def close(self, index, curve, has_finished):
+        search.close(self.search, self.record, self.trials[index], curve, has_finished)
+        self.judge(index, curve)
+        self._file.write(self.record)
 
 
 @pytest.fixture
 def open_study(tmp_path):
-    record = Record(tmp_path / "trials.json", Trials)
-
     def reopen(*space, steps=80, **options):
-        search = Search(space=parse_space(space or ["x=uniform(0,1)"]), trials=99, **options)
-        return Study(search, record, record.read() or Trials(), 0, steps)
+        wanted = Search(space=parse_space(space or ["x=uniform(0,1)"]), trials=99, **options)
+        return Study(Record(tmp_path / "trials.json", Trials), wanted, steps)
 
     return reopen
 
@@ -72,6 +91,24 @@ def test_draws_keep_to_their_ranges_never_repeat_and_learn(open_study):
     assert {one["c"] for one in drawn} == {"[1,2]", "b"} and {one["n"] for one in drawn} <= set("12345678")
     # Random draws would be 1.25 powers of ten from the best, on average.
     assert sum(-trial.value for trial in study.trials[15:]) / 15 < 0.7
+
+
+@pytest.mark.parametrize("limit", [3e-3, 1e-4])
+def test_a_search_turns_away_from_what_crashed(open_study, limit):
+    study = open_study("x=loguniform(1e-5,1e-2)")
+    for index in range(50):
+        works = (x := study.draw()["x"]) <= limit
+        study.close(index, [(1, -((math.log10(x) + 3) ** 2))] * works, has_finished=works)
+    # The best value lies beside the crashes, or among them. Random draws would lose 17% and 67%.
+    assert sum(trial.state == "failed" for trial in study.trials[20:]) / 30 <= (0.17 if limit > 1e-3 else 0.4)
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_no_setting_is_repeated_while_another_is_untried(open_study, sampler):
+    study = open_study("a=choice(1,2,3)", "b=int(1,5)", sampler=sampler)
+    for index in range(15):
+        study.close(index, [(1, study.draw()["b"])], has_finished=True)
+    assert len({str(trial.drawn) for trial in study.trials}) == study.search.size() == 15
 
 
 @pytest.mark.parametrize(

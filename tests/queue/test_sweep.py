@@ -7,7 +7,7 @@ import signal
 import pytest
 from harness import REPOSITORY, RLAUNCH, SLEEP, eventually, python
 
-from rlaunch.runs import metrics
+from rlaunch.curves.reading import Curves
 from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity
 
@@ -48,11 +48,10 @@ def test_a_sweep_keeps_to_its_cores_outlives_its_terminal_and_continues(cli, pan
     assert [run["final_return"] for run in result["runs"]] == [15, -30, 45]
     runs = [cli.dir(f"own-sweep-{number}") for number in (1, 2, 3)]
     assert [len(run.manifest().launches) for run in runs] == [1, 2, 1]
-    # The next run starts when the program has ended, which may be before its outcome is written.
-    last_logged = max(path.stat().st_mtime for path in (runs[1].path / "events").iterdir())
+    last_logged = max(path.stat().st_mtime for path in (runs[1].output / "events").iterdir())
     assert last_logged < runs[2].manifest().launches[0].time
-    assert [row.step for row in metrics.read_all(runs[1])] == list(range(1, 16))
-    assert ",'-2" in cli.run("compare", "own-sweep", "--csv").stdout
+    assert [step for step, _ in Curves(runs[1]).sample()] == list(range(1, 16))
+    assert ",-2," in cli.run("compare", "own-sweep", "--csv").stdout
 
 
 def test_a_sweep_gives_each_run_a_gpu_of_its_own(cli):

@@ -31,15 +31,15 @@ def ledger(cli):
     return [line.split() for line in (cli.folder / "ledger").read_text().splitlines()]
 
 
-def test_each_run_is_made_once_though_a_host_is_cut_off_and_the_driver_killed(cli, lab):
+def test_each_run_is_made_once_though_a_host_is_cut_off_and_the_runner_killed(cli, lab):
     link, made = lab["lab2"].link, lab["lab2"].cli.home / "runs"
     link.cut_at = lambda: any(made.glob("*/run.json"))  # the worst moment: it has made a run, and cannot say so
     sweep(cli, lab, seeds=4)
     eventually(lambda: link.is_cut and len(ledger(cli)) == 2)
     cli.write("train.py", "raise SystemExit('an edit reached the sweep')")
-    os.kill(json.loads((cli.home / "sweeps/s/driver.json").read_text())["pid"], signal.SIGKILL)
+    (runner,) = cli.home.glob("queue/*/runner.json")
+    os.kill(json.loads(runner.read_text())["pid"], signal.SIGKILL)  # and no command follows that could revive it
     link.reset()
-    cli.run("sweep", "s", "--detach")
     for host in lab.hosts:
         cli.write(host, "")
     eventually(lambda: len(list(cli.home.glob("sweeps/s/fetched/*/outcome.json"))) == 3, 120)

@@ -1,25 +1,25 @@
 """`rlaunch queue`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rlaunch.cli import options, output
-
-if TYPE_CHECKING:
-    from rlaunch.queue.report import QueueStatus
+from rlaunch.common.errors import UserError
+from rlaunch.queue import control
+from rlaunch.queue.room import size_text
 
 SHOWN = 40
 
 
-def _show(status: "QueueStatus") -> None:
-    from rlaunch.queue.needs import size_text
-
+def _show(status: control.QueueStatus) -> None:
     console = output.console()
     console.print(
         f"{status.host}: {status.free_cores} of {status.cores} cores and {size_text(status.free_memory)} of memory "
         f"are free, with {len(status.live)} live run(s)."
     )
+    if status.paused:
+        output.note("The queue is paused. Continue it: rlaunch queue --continue")
     if not status.waiting:
         console.print("Nothing waits.")
         return
@@ -31,12 +31,19 @@ def _show(status: "QueueStatus") -> None:
     console.print(table)
     if len(status.waiting) > SHOWN:
         console.print(f"{len(status.waiting) - SHOWN:,} more wait. --json lists them all.")
-    if not status.running:
+    if not (status.running or status.paused):
         output.note("The queue is not running, as after a reboot. Continue it: rlaunch queue --continue")
 
 
 def queue(
-    go_on: Annotated[bool, typer.Option("--continue", help="Start the queue again, as after a reboot.")] = False,
+    first: Annotated[
+        str | None,
+        typer.Option(metavar="RUN", autocompletion=options.complete_run, help="Move this run or sweep to the front."),
+    ] = None,
+    pause: Annotated[
+        bool, typer.Option("--pause", help="Start nothing more until --continue. Live runs go on.")
+    ] = False,
+    go_on: Annotated[bool, typer.Option("--continue", help="Go on after --pause, or after a reboot.")] = False,
     cores: Annotated[
         int | None, typer.Option(min=0, max=65536, help="From now on, fill this many cores. 0 means all.")
     ] = None,
@@ -47,18 +54,16 @@ def queue(
     \b
     Examples:
       rlaunch queue
+      rlaunch queue --first pong-a3c
       rlaunch queue --continue
     """
-    from rlaunch.queue.report import read_queue_status
-    from rlaunch.queue.store import QueueDir, Settings
-
-    if go_on or cores is not None:
-        with (folder := QueueDir()).locked():
-            if cores is not None:
-                folder.settings.write(Settings(cores=cores or None))
-            if go_on:
-                folder.ensure_runner()
-    status = read_queue_status()
+    if pause and go_on:
+        raise UserError("Give --pause or --continue, not both.")
+    if first is not None:
+        control.move_first(first)
+    if pause or go_on or cores is not None:
+        control.change_settings(cores, pause if pause or go_on else None)
+    status = control.read_queue_status()
     if as_json:
         output.print_json(status)
     else:
