@@ -1,1 +1,0 @@
-from rlaunch.doctor.learning import script_curve_checks as script_curve_checks

@@ -1,1 +1,0 @@
-from rlaunch.play.goals import goal_cosines as goal_cosines

@@ -1,1 +1,0 @@
-from rlaunch.play.evaluate import main as main
