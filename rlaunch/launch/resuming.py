@@ -38,6 +38,14 @@ def _refuse_if_live(run: RunDir) -> None:
         raise UserError(f"{run.name} is still going. See it with `rlaunch attach {run.name}`.")
 
 
+def _met_target(run: RunDir, profile: Profile) -> bool:
+    last = run.progress.read()
+    if profile.target_return is None or last is None or not warm_start.is_done(run):
+        return False
+    is_early = profile.steps is None or last.step < profile.steps
+    return is_early or (last.mean_return is not None and last.mean_return >= profile.target_return)
+
+
 def _has_result(run: RunDir, profile: Profile) -> bool:
     """Whether starting the user's scripts again could replace what they have finished."""
     if profile.built_in or not warm_start.is_done(run):
@@ -88,9 +96,8 @@ def resume(
                 f"{run.name} has finished, and starting it again would replace its result. Repeat it as a new run with "
                 f"`rlaunch rerun {run.name}`, or extend it by changing a setting, such as --steps."
             )
-        is_extended = profile.steps != before.steps and warm_start.is_done(run)
-        if is_extended and profile.target_return is not None and profile.target_return == before.target_return:
-            notices.append(f"target_return ({profile.target_return:g}) is dropped, or the run would finish at once.")
+        if profile.steps != before.steps and profile.target_return == before.target_return and _met_target(run, before):
+            notices.append(f"target_return ({profile.target_return}) is dropped, or the run would finish at once.")
             profile = replace(profile, target_return=None)
         run.end("stopped" if status.state == "stopped" else "failed", status.reason or "")
         end_processes(run)  # whatever a crash left

@@ -175,7 +175,7 @@ def _execute(planned: Planned, caller: dict[str, str], ports: Ports) -> None:
     run, tokens = planned.run, [token.fileno() for token in ports.tokens]
     notifier.watch(run)
     try:
-        if planned.manifest.frozen_code and os.environ.get("RLAUNCH_COPY"):
+        if planned.manifest.frozen_code:
             _enter_copy(planned, Path(planned.manifest.frozen_code))
         executor_for(planned.manifest.mode).start(run, planned.manifest, planned.profile, caller, tokens)
     except RunError as error:

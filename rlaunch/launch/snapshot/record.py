@@ -181,8 +181,6 @@ class Snapshot:
         parents = (os.path.dirname(code.path(name)) for name in (*code.hashes, *code.links))
         return os.path.commonpath([code.root, *map(code.path, code.folders), *parents])
 
-    _top = top
-
     def exported(self, into: Path, path: str | Path) -> Path:
         """Where `export` puts this real path. One that the snapshot does not reach may lie outside `into`."""
         return Path(os.path.normpath(into / os.path.relpath(path, self.top)))
@@ -221,9 +219,6 @@ class Snapshot:
                 "Such a run is compared apart. Use relative paths, and extend PYTHONPATH: PYTHONPATH=$PYTHONPATH:src."
             )
         return notices
-
-
-read_frozen = Snapshot.open
 
 
 def _read_all(paths: Iterable[str], contents: dict[str, bytes], too_large: list[str]) -> None:
