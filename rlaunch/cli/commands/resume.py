@@ -1,6 +1,10 @@
 """`rlaunch resume`."""
 
 from rlaunch.cli import options
+from rlaunch.cli.views import foreground
+from rlaunch.cli.views import sweep as sweep_view
+from rlaunch.cli.views.plan import announce_commands
+from rlaunch.queue import submit, sweep
 from rlaunch.runs import home
 from rlaunch.runs.status import is_live
 
@@ -19,13 +23,7 @@ def resume(
     Example:
       rlaunch resume pong-a3c --steps 4e6 --workers 4
     """
-    from rlaunch.cli.views import foreground
-    from rlaunch.cli.views.plan import announce_commands
-    from rlaunch.queue import submit, sweep
-
     if folder := sweep.named(run):
-        from rlaunch.cli.views import sweep as sweep_view
-
         sweep_view.resume(folder, flags.overrides(), flags.on_end, mode, as_json)
         return
     chosen = home.choose_run(run, prefer=lambda candidate: not is_live(candidate))

@@ -6,6 +6,7 @@ import typer
 
 from rlaunch.cli import options
 from rlaunch.cli.commands.up import NewRunFlags, start_new_run
+from rlaunch.config.command import command_name, command_profile
 
 
 def run(
@@ -22,8 +23,7 @@ def run(
     Examples:
       rlaunch run -- python ppo.py --seed 1
       rlaunch run --gpus 1 --label baseline --metric eval/score -- ./train.sh
+      rlaunch run --after ppo --time-limit 1h -- python evaluate.py {after.run_dir}
     """
-    from rlaunch.config.command import command_name, command_profile
-
     profile = command_profile(command or [], new.overrides(flags), metric)
     start_new_run(profile, command_name(command or []), new)
