@@ -124,7 +124,7 @@ def event_record(**fields: Any) -> bytes:
 
 def read_wandb(data: bytes, offset: int) -> tuple[int, list[dict[str, Any]]]:
     """How many bytes the whole records take in `data`, which is at `offset` in its file, and the rows of history."""
-    rows, record, taken = [], b"", 0
+    rows, record, taken = list[dict[str, Any]](), b"", 0
     position = 0 if offset else _CHUNK.size
     while True:
         if (room := _BLOCK_BYTES - (offset + position) % _BLOCK_BYTES) < _CHUNK.size:

@@ -66,7 +66,7 @@ class _Reader:
 
         own = [filled(process.get("cwd") or profile.get("cwd") or "") for process in profile["processes"].values()]
         folders = {os.path.join((manifest.working_copy or "") + manifest.cwd, folder) for folder in own}
-        return [os.path.join(folder, filled(self.settings.file or "")) for folder in (*folders, self._run.output)]
+        return [os.path.join(folder, filled(self.settings.file or "")) for folder in (*folders, str(self._run.output))]
 
     def _printed_logs(self, last: bool) -> Iterator[Log]:
         for name in (member.name for member in self._run.manifest().members):

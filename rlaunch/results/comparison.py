@@ -388,9 +388,10 @@ def compare(
     for index, (run, task, settings) in enumerate(zip(runs, tasks, differing([r.settings for r in runs]), strict=True)):
         status, value = run.status, run.final_return if metric == RETURN else run.final_value
         label = f"{task}: {methods[index]}" if task and len(on_task) > 1 else methods[index]
+        step, seconds = run.first_crossing(goals[task], sign)
         results.append(RunResult(
             status.name, status.state, run.seed, run.step, status.seconds, run.final_return,
-            *run.first_crossing(goals[task], sign), settings, status.metrics,
+            step, seconds, settings, status.metrics,
             task, goals[task], value, run.curve.window, non_finite_name(run.final_return), label, left_out[index],
         ))  # fmt: skip
     scales = aggregates.choose_scales(

@@ -146,7 +146,7 @@ def _typed_seed(settings: Settings) -> int | None:
         settings[key], seed = _take_option(settings[key], SEED_NAME, r"\d{1,20}", "{seed}")
         seeds.append(seed)
     seeds += [value for key, value in settings.items() if re.fullmatch(rf"(vars|.*environ)\.{SEED_NAME}", key, re.I)]
-    return next((int(seed) for seed in seeds if re.fullmatch(r"[0-9]{1,20}", str(seed))), None)
+    return next((int(str(seed)) for seed in seeds if re.fullmatch(r"[0-9]{1,20}", str(seed))), None)
 
 
 def settings_of(run: RunDir, profile: Profile) -> tuple[Settings, int]:
@@ -234,7 +234,7 @@ def comparable(settings: Sequence[Settings], seeds: Sequence[int], runs: Sequenc
     """Without what only looks like a difference: a seed in a folder's name, a package that only some runs had, a
     return that was named for one and found for another, and a secret that a run from elsewhere has left behind."""
     has_foreign = any(private.find(run.path) is None for run in runs)
-    values = defaultdict(set)
+    values: dict[str, set[Any]] = defaultdict(set)
     for key, value in (item for one in settings for item in one.items()):
         is_secret = isinstance(value, Hidden) and key != "environ" and not value.value.startswith("#")
         if key.startswith(("packages.", "metrics.")) or (is_secret and has_foreign):

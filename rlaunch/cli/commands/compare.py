@@ -82,7 +82,7 @@ def _serve_tensorboard(runs: Sequence[RunDir]) -> None:
 
     # TensorBoard's list of folders has no way to quote a ',' or ':', so it gets links with safe names.
     with tempfile.TemporaryDirectory(prefix="rlaunch-compare-") as folder, Ports({}) as ports:
-        entries = []
+        entries: list[str] = []
         for index, run in enumerate(runs):
             for part in filter(Path.is_dir, (run.output,) if run.output == run.path else (run.events, run.output)):
                 (link := Path(folder, f"{index}-{len(entries)}")).symlink_to(part)

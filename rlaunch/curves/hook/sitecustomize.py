@@ -10,7 +10,7 @@ import sys
 
 _REPORTS = os.environ.get("RLAUNCH_WRITTEN_FILES", "")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", "/progress.json", "/result.json", "/progress.txt")
-_reported = set()
+_reported: "set[str]" = set()
 
 
 def is_log(path: str) -> bool:
