@@ -129,7 +129,7 @@ class FeUdal(Agent):
         return outputs.logits[0], outputs.state
 
     def _values(self, out: Outputs) -> tuple[Tensor, Tensor, Tensor]:
-        """The manager's values, and the worker's of the game's and the intrinsic reward. Each is `[T, B]`."""
+        """The manager's values, and the worker's of the environment's and the intrinsic reward. Each is `[T, B]`."""
         pooled, percepts = out.manager_features.tensor_split([self.manager.hidden_size], -1)
         seen = self.layout.inputs(percepts, out.latents[self.horizon :])
         manager_values = self.manager_critic(torch.cat([seen, pooled / self.horizon], -1)).squeeze(-1)

@@ -20,20 +20,20 @@ FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 10.0
 class VisitKeeper:
     """Keeps where the environments have been, so that a restart or a resume does not begin with an empty map."""
 
-    def __init__(self, record: Record[Visits], games: Sequence[Game]) -> None:
-        self._record, self._games = record, games
-        empty = games[0].visits()
+    def __init__(self, record: Record[Visits], envs: Sequence[Game]) -> None:
+        self._record, self._envs = record, envs
+        empty = envs[0].visits()
         self._due = math.inf if empty is None else time.monotonic() + FIRST_SAVE_SECONDS
         if empty is not None and (earlier := record.read()):
-            for game, counts in zip(games, earlier.counts, strict=False):  # a resume may change the batch
+            for env, counts in zip(envs, earlier.counts, strict=False):  # a resume may change the batch
                 if len(counts) == empty.size:
-                    game.add_visits(np.reshape(counts, empty.shape))
+                    env.add_visits(np.reshape(counts, empty.shape))
 
     def save_if_due(self) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + SAVE_SECONDS
             with suppress(OSError):  # the keeper reports a full disk
-                self._record.write(Visits([np.ravel(game.visits()).tolist() for game in self._games]))  # type: ignore[arg-type]
+                self._record.write(Visits([np.ravel(env.visits()).tolist() for env in self._envs]))  # type: ignore[arg-type]
 
 
 class WorkerEnvs:

@@ -91,7 +91,7 @@ class VideoRecorder:
                 self._film(step)
             if now >= self._map_due:
                 self._map_due = now + min(self._every_seconds, MAP_SECONDS)
-                if maps := [visits for game in self._env.envs if (visits := game.visits()) is not None]:
+                if maps := [visits for env in self._env.envs if (visits := env.visits()) is not None]:
                     self._publish(step, "global/map", [draw_visits(np.sum(maps, 0))])
         except Exception as error:  # a broken renderer must not end training
             print(f"TensorBoard will get no pictures: {error}")

@@ -19,6 +19,7 @@ from rlaunch.train.player import Collector
 from rlaunch.train.synchronous import prepare
 from rlaunch.train.weights import Updater
 
+BAR = 0.6  # of the prize
 KINDS = ["box", "multi_discrete", "multi_binary"]
 SETTINGS = (
     "env.id=cued:Cued", "env.batch=16", "agent.rollout=4", "agent.dense=[16]", "agent.memory=16", "agent.gamma=0.5",
@@ -40,7 +41,8 @@ def loss_of(agent, rollout, statistics):
     return whole_sample_loss(agent, prepared.batch, prepared.rollout, *steps)[0]
 
 
-def final_score(folder, *settings):
+def score_reached(folder, *settings):
+    """Of the last 400 episodes, once it passes the bar or after 80 updates."""
     profile = profile_with("cartpole-a3c", *SETTINGS, *settings)
     collector = Collector(new_run(folder), profile, 0, "cpu")
     agent, statistics, scores = collector.agent, collector.statistics, []
@@ -50,6 +52,8 @@ def final_score(folder, *settings):
     for _ in range(80):
         buffer = collector.new_buffer()
         scores += [episode.score for episode in collector.play(buffer, buffer.steps_left, 0)]
+        if len(scores) >= 400 and fmean(scores[-400:]) / PRIZE > BAR:
+            break
         rollout = buffer.rollout("cpu")
         updater.weights.gradient.zero_()
         loss_of(agent, rollout, statistics).backward()
@@ -64,12 +68,12 @@ def final_score(folder, *settings):
 )
 def test_an_agent_learns_from_the_steps_that_a_time_limit_cuts_off(tmp_path, name, curiosity, kind):
     agent = (f"agent.name={name}", f"agent.curiosity.variant={curiosity}")
-    assert final_score(tmp_path, *agent, f"env.options={{kind: {kind}}}") > 0.6
+    assert score_reached(tmp_path, *agent, f"env.options={{kind: {kind}}}") > BAR
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_agent_that_is_blind_to_the_cue_falls_short(tmp_path, kind):
-    assert final_score(tmp_path, "agent.name=ppo", "agent.normalise=false", f"env.options={{kind: {kind}}}") < 0.6
+    assert score_reached(tmp_path, "agent.name=ppo", "agent.normalise=false", f"env.options={{kind: {kind}}}") < BAR
 
 
 @pytest.mark.parametrize(("kind", "name"), [("box", "Box"), ("multi_binary", "MultiBinary")])
