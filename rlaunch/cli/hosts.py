@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from rlaunch.cli import output
 from rlaunch.common.errors import UserError
 from rlaunch.queue import sweep
-from rlaunch.remote.sweep import HostRuns
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, is_elsewhere
 from rlaunch.targets import hosts, transfer
@@ -82,8 +81,8 @@ def runs_on_hosts(name: str | None, only_live: bool) -> dict[str, Remote]:
     if not ((folder := sweep.named(name)) and folder.is_on_hosts):
         return {}
     return {
-        folder.run_name(index): Remote(Host(one.host), one.run)
-        for index, one in sorted(HostRuns(folder).load().placements.items())
+        folder.run_name(index): Remote(Host(one.target), one.run)
+        for index, one in folder.placements().items()
         if one.run and (one.state == "live" or not only_live)
     }
 

@@ -296,8 +296,10 @@ def _sweep_work(arguments: dict[str, Any]) -> Work | None:
                 return None
             raise
     changes = arguments["flags"].overrides(env_id=arguments["env_id"], seed=arguments["seed"])
-    wanted = sweep_command.wanted_sweep(words, changes, arguments["space"], arguments["metric"], None)
-    return Work(wanted.jobs, file, "words")
+    wanted = sweep_command.wanted_sweep(
+        words, changes, arguments["space"], arguments["metric"], None, arguments["after"]
+    )
+    return Work(wanted.samples(), file, "words")
 
 
 def _work_of(name: str, arguments: dict[str, Any]) -> Work | None:

@@ -24,17 +24,18 @@ from rlaunch.cli import hosts, listing, options
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch import plan, start
+from rlaunch.launch.runner_start import start_runner
 from rlaunch.launch.shutdown import ask_to_stop, stop_run
-from rlaunch.queue import submit, sweep, sweep_control
-from rlaunch.queue.store import QueueDir
+from rlaunch.queue import control, submit, sweep
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, replacing
 from rlaunch.runs.presence import is_queued
+from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, is_live, read_status
 from rlaunch.targets import requests
 from rlaunch.targets.hosts import describe_own, locked
-from rlaunch.targets.target import Job, JobState, Report
+from rlaunch.targets.target import Job, Report
 
 UNCLAIMED_SECONDS = 3600
 _SAME_VERSION = "Install one version of rlaunch on both machines: `rlaunch doctor --host NAME` prints the command."
@@ -191,7 +192,7 @@ def _stop_all(request: requests.StopAll) -> list[RunStatus]:
     for folder in sweep.live_sweeps():
         with suppress(UserError):
             if _is_from(request.origin, folder.read().cwd):
-                sweep_control.stop(folder)
+                control.stop(folder, request.timeout)
     _stop_together(live, "`rlaunch down` was run", request.timeout)
     return [read_status(run) for run in live]
 
@@ -223,16 +224,10 @@ def _run_of(origin: str, id: str) -> RunDir | None:
     return run if manifest and manifest.launches[0].command[-1] == f"#{id}" else None
 
 
-def _state(run: RunDir, status: RunStatus) -> JobState:
-    if not status.has_ended:
-        return "live"
-    return "finished" if status.state == "finished" else "failed" if status.state == "failed" else "stopped"
-
-
 def _seen(origin: str, id: str) -> requests.Seen:
     if run := _run_of(origin, id):
-        status = read_status(run)
-        return requests.Seen(Report(_state(run, status), run.name, run.manifest().id), status)
+        report = Report(sweep.state_of(run), run.name, run.manifest().id)
+        return requests.Seen(report, read_status(run))  # in this order, so that an ended run's status is final
     found = _job_record(origin, id).read()
     return requests.Seen(Report("removed" if found and found.is_made else "unstarted"))
 
@@ -247,7 +242,7 @@ def _request_for(job: Job, name: str | None) -> start.Request:
 
 def _lacks(request: requests.Lacks) -> str:
     wanted = _request_for(request.job, None)
-    if lack := submit.lacks(wanted.profile, wanted.environ, pooled=True):
+    if lack := submit.lacks(wanted.profile, wanted.environ, pooled=True, cwd=wanted.cwd):
         return lack
     submit.up(wanted, dry_run=True, queued=True, pooled=True)  # a bad --python must not cost the sweep a run
     return ""
@@ -272,10 +267,9 @@ def _start(request: requests.Start) -> requests.Seen:
 
 def _poll(request: requests.Poll) -> dict[str, requests.Seen]:
     _hang_up_with_caller()
-    runs, queue = [_run_of(request.origin, id) for id in request.ids], QueueDir()
-    if any(run and is_queued(run) for run in runs) and not queue.is_running():
-        with queue.locked():  # after a reboot, nobody is there to continue it
-            queue.ensure_runner()
+    runs = [_run_of(request.origin, id) for id in request.ids]
+    if any(run and is_queued(run) for run in runs):
+        start_runner()  # after a reboot, nobody is there to continue the queue
     deadline = time.monotonic() + request.seconds
     while time.monotonic() < deadline and all(run and is_live(run) for run in runs):
         time.sleep(0.25)
@@ -289,9 +283,9 @@ def _stop(request: requests.Stop) -> dict[str, requests.Seen]:
             if _run_of(origin, id) is None and _seen(origin, id).report.state == "unstarted":
                 _job_record(origin, id).write(JobRecord(name=None))
     live = [run for id in request.ids if (run := _run_of(origin, id)) and is_live(run)]
-    _stop_together([run for run in live if request.wait or is_queued(run)], request.reason)
-    for run in live:
-        ask_to_stop(run, request.reason)
+    _stop_together([run for run in live if request.wait or is_queued(run)], request.reason, request.kill_after)
+    for run in () if request.wait else live:
+        ask_to_stop(run, request.reason, Cause.PRUNED)
     return {id: _seen(origin, id) for id in request.ids}
 
 

@@ -149,6 +149,7 @@ class Stop(Request):
     ids: list[str]
     reason: str
     wait: bool
+    kill_after: float | None = None
 
 
 class Seen(Struct):

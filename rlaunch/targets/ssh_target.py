@@ -34,7 +34,10 @@ def _may_pass(*final: type[UserError]) -> Iterator[None]:
 
 
 class SshTarget:
-    def __init__(self, name: str, environ: Mapping[str, str], parcel: transfer.Parcel) -> None:
+    def __init__(
+        self, name: str, environ: Mapping[str, str], parcel: transfer.Parcel, kill_after: float | None = None
+    ) -> None:
+        self._kill_after = kill_after
         self.name, self._host, self._parcel = name, Host(name, environ=environ), parcel
         self._statuses: dict[str, RunStatus | None] = {}
         self._lack: str | None = None
@@ -82,7 +85,7 @@ class SshTarget:
             return self._note(self._host.ask(request, dict[str, requests.Seen])) if ids else {}
 
     def stop(self, ids: Sequence[str], reason: str, wait: bool) -> dict[str, Report]:
-        request = requests.Stop(list(ids), reason, wait)
+        request = requests.Stop(list(ids), reason, wait, self._kill_after)
         with _may_pass():
             return self._note(self._host.ask(request, dict[str, requests.Seen], STOP_SECONDS)) if ids else {}
 

@@ -36,7 +36,8 @@ def check_shared(run: RunDir, node: str) -> None:
             f"{node} cannot read and write {secrets or run.path}, which holds the run's variables. "
             "Set RLAUNCH_HOME to a folder that the nodes share"
         )
-    for folder in filter(None, (manifest.cwd, manifest.working_copy)):
+    # A rerun needs only its copy, since its project may have been deleted.
+    for folder in filter(None, (manifest.working_copy, None if manifest.rerun_of else manifest.cwd)):
         if not os.path.isdir(folder):
             raise RunError(f"{node} has no folder {folder}. Start the run from a folder that the nodes share")
 

@@ -1,1 +1,0 @@
-"""Other machines, reached through the user's own `ssh` and `rsync`."""
