@@ -522,7 +522,9 @@ class Dashboard(App[RunDir]):
         run, status = listed
         if status.state not in listing.LIVE_STATES:
             return self.say(f"{status.name} is not live.")
-        action = partial(shutdown.ask_to_stop, run, "it was stopped from the dashboard")
+        # A run that is under way has a keeper to do the rest. One that waits for its start has none.
+        stop = shutdown.ask_to_stop if status.state in ("running", "stalled") else shutdown.stop_run
+        action = partial(stop, run, "it was stopped from the dashboard")
         self.act(f"Save and stop the run {status.name}?", f"Stopping {status.name}", action)
 
     def action_keys(self) -> None:

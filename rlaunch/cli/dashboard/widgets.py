@@ -102,7 +102,10 @@ class Choice(Lines):
         if index != self.index:
             self.index = index
             self.refresh()
-            self.call_after_refresh(self.scroll_to_region, Region(0, index, 1, 1), animate=False, immediate=True)
+            self.call_after_refresh(self.on_resize)
+
+    def on_resize(self) -> None:
+        self.scroll_to_region(Region(0, self.index, 1, 1), animate=False, force=True, immediate=True)
 
     def action_move(self, offset: int) -> None:
         self.choose(self.index + offset)
