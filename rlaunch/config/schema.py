@@ -43,7 +43,8 @@ class HealthSettings(Section, frozen=True):
     command: str | tuple[str, ...] | None = None
     """It is healthy while this command exits with 0."""
     every: Duration = 10.0
-    """The time between checks. It is treated as stalled after three fail in a row, or after its `stall_timeout`."""
+    """The time between checks. After three failures in a row it shows as stalled. After five it is stopped, and
+    restarted by its rule."""
 
     def __post_init__(self) -> None:
         if not (self.http or self.command):
