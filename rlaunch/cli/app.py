@@ -100,9 +100,9 @@ def main() -> None:
     output.guard_streams()
     migrations.upgrade_home()
     if os.path.exists(home.home() / "notify"):
-        from rlaunch.launch.notifier import revive_watchers
+        from rlaunch.launch.notifier import revive
 
-        revive_watchers()
+        revive()
     try:
         # Only the command that was asked for is imported, since some need heavy libraries.
         word = sys.argv[1] if sys.argv[1:] else ""

@@ -14,16 +14,28 @@ from typing import IO, Any
 
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.keeper import process_tree
-from rlaunch.launch.notifier import open_log, unmarked_environ
 from rlaunch.machine.python import module_argv
 from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 
 KILL_GRACE_SECONDS = 2.0
 
 
-def say(message: str) -> None:
+def open_log(path: Path) -> int:
+    """A message must go out even where the disk is full or the folder has gone."""
+    try:
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError:
+        return os.open(os.devnull, os.O_WRONLY)
+
+
+def say(message: str, log: IO[str] | None = None) -> None:
     with suppress(OSError):  # a full disk
-        print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", flush=True)
+        print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {message}", file=log, flush=True)
+
+
+def log_line(path: Path, message: str) -> None:
+    with suppress(OSError), open(open_log(path), "w") as log:
+        say(message, log)
 
 
 def _as_input(text: str) -> IO[bytes]:
@@ -53,12 +65,14 @@ def start_hook(
     own = {name: value for name, value in environ.items() if name not in (KEEPER_MARK, PROCESS_MARK, RUN_MARK)}
     own |= {name: str(value).replace("\0", "") for name, value in facts.items() if value}
     request = {"key": key, "command": command, "status": status, "environ": own, "cwd": cwd, "timeout": timeout}
+    # It must outlive the run, so nothing may take it for one of the run's programs.
+    unmarked = {name: value for name, value in os.environ.items() if name != RUN_MARK} | {KEEPER_MARK: ""}
     output = open_log(log)
     try:
         with _as_input(json.dumps(request)) as file:
             return subprocess.Popen(
                 module_argv(sys.executable, __name__),
-                env=unmarked_environ(), cwd="/", stdin=file, stdout=output, stderr=output, start_new_session=True,
+                env=unmarked, cwd="/", stdin=file, stdout=output, stderr=output, start_new_session=True,
             )  # fmt: skip
     except OSError as error:
         print(f"{key} could not start: {error}", file=sys.stderr)

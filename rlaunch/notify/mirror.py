@@ -1,6 +1,8 @@
 """Copies a run's curves and settings to a tracker. It only reads the run, and after an outage it catches up."""
 
+import os
 import textwrap
+import threading
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -87,8 +89,17 @@ def _pause(folder: WatchDir, seconds: float) -> None:
         time.sleep(0.2)
 
 
+def _end_with_parent(parent: int) -> None:
+    """A killed runner's successor starts another mirror, and could not end this one if it hung."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def main(folder_path: str, run_path: str) -> None:
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     folder, run = WatchDir(Path(folder_path)), RunDir(Path(run_path))
+    (run.path / ".notify").mkdir(exist_ok=True)
     while not (lock := try_lock(run.path / ".notify" / "mirror.lock")):  # the last launch's mirror is finishing
         time.sleep(0.5)
     mirror, retry, problem = Mirror(run, folder), SEND_SECONDS, None

@@ -1,10 +1,15 @@
 """Weights & Biases and MLflow behind one interface. Each client takes its address and keys from its own variables."""
 
+import hashlib
 import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
+
+from rlaunch.runs import home
+from rlaunch.runs.files import wait_for_lock
 
 Rows = Mapping[int, Mapping[str, float]]
 
@@ -40,8 +45,9 @@ class Wandb:
             x_disable_meta=True, x_disable_stats=True, x_disable_machine_info=True,
         )  # fmt: skip
         tags = [label[: self.MAX_TAG_LENGTH] for label in description.labels]
+        project = re.sub(r"[/\\#?%:]", "-", description.project)[:128]  # what it refuses in a name
         self._run = wandb.init(
-            project=description.project, name=description.name, id=self.id, resume="allow", tags=tags or None,
+            project=project, name=description.name, id=self.id, resume="allow", tags=tags or None,
             config=description.settings, allow_val_change=True, settings=quiet,
         )  # fmt: skip
         # The client's own step must never go back, which ours does at a resume.
@@ -63,9 +69,12 @@ class Mlflow:
     def __init__(self, description: Description, earlier_id: str | None) -> None:
         import mlflow
 
-        self._client, self._description = mlflow.MlflowClient(), description
-        self._is_described = False
-        self.id = earlier_id if earlier_id and self._exists(earlier_id) else self._create()
+        self._description, self._is_described = description, False
+        # MLflow builds a new local store as it opens it, and two that do so together spoil it.
+        is_local = not mlflow.get_tracking_uri().startswith(("http", "databricks"))
+        with wait_for_lock(home.private_folder() / "mlflow.lock") if is_local else nullcontext():
+            self._client = mlflow.MlflowClient()
+            self.id = earlier_id if earlier_id and self._exists(earlier_id) else self._create()
         self.address = f"run {self.id} of the experiment {description.project}"
 
     def _exists(self, run_id: str) -> bool:
@@ -87,7 +96,9 @@ class Mlflow:
     @staticmethod
     def _key(name: str) -> str:
         """MLflow allows few characters, and only a name that would also be a plain relative path."""
-        return re.sub(r"[^\w. /-]|^[./]|/$|(?<=/)[./]", "_", name[:250]) or "_"
+        key = re.sub(r"[^\w. /-]|^[./]|/$|(?<=/)[./]", "_", name[:240]) or "_"
+        # The digest keeps acc@1 and acc%1 apart.
+        return key if key == name else f"{key}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:6]}"
 
     def _describe(self) -> None:
         """A parameter can never change, so a value that a resume changed becomes a tag."""

@@ -140,8 +140,6 @@ class RunDir:
         """A file that the process's supervisor keeps touching."""
         return self._state / f"{name}.supervisor.pulse"
 
-    pulse = supervisor_heartbeat
-
     def visits(self, name: str) -> Record[Visits]:
         return Record(self.path / f"visits-{name}.json", Visits)
 
@@ -227,14 +225,7 @@ class RunDir:
         with suppress(OSError):
             self.unended_mark.unlink()
 
-    def end(
-        self,
-        state: EndState,
-        reason: str,
-        error: str | None = None,
-        cause: Cause = Cause.OTHER,
-        by_keyboard: bool = False,
-    ) -> None:
+    def end(self, state: EndState, reason: str, error: str | None = None, cause: Cause = Cause.OTHER) -> None:
         """Record why the run ends, unless that is known already. The keeper then stops everything."""
         with suppress(OSError):
             self._reserve.unlink(missing_ok=True)  # makes room for the record on a full disk

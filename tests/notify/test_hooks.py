@@ -29,10 +29,11 @@ def told(cli):
 
 def watcher_of(cli):
     def is_watcher(process):
-        words = process.info["cmdline"] or []
-        return "rlaunch.notify.watcher" in words and words[-1].startswith(str(cli.home))
+        is_ours = (process.info["environ"] or {}).get("RLAUNCH_HOME") == str(cli.home)
+        words = process.info["cmdline"] or [""]
+        return is_ours and words[0] != "/bin/sh" and "rlaunch.queue.runner" in " ".join(words)
 
-    return next((process for process in psutil.process_iter(["cmdline"]) if is_watcher(process)), None)
+    return next((process for process in psutil.process_iter(["cmdline", "environ"]) if is_watcher(process)), None)
 
 
 def kill_all(cli, *others):
@@ -83,7 +84,8 @@ def test_a_run_that_dies_with_its_keeper_is_told_of_by_a_watcher_that_was_replac
 
 def test_after_a_power_cut_the_next_command_tells(cli):
     cli.up(cli.profile(job=SLEEP), "--on-end", RECORD)
-    kill_all(cli, eventually(lambda: watcher_of(cli)).pid)
+    runner = eventually(lambda: watcher_of(cli))
+    kill_all(cli, runner.ppid(), runner.pid)
     cli.run("status")
     assert len(told(cli)) == 1 and json.loads(cli.read("status.json"))["state"] == "failed"
 

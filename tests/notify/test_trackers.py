@@ -17,6 +17,7 @@ from msgspec import to_builtins
 from rlaunch.common.errors import UserError
 from rlaunch.config.notify import NotifySettings, check_tracker
 from rlaunch.config.schema import ProcessSettings, Profile
+from rlaunch.curves.store import CurveWriter
 from rlaunch.launch.notifier import WatchDir, notify_log, subscribe
 from rlaunch.notify.mirror import Mirror
 from rlaunch.notify.redaction import shareable_settings
@@ -53,7 +54,7 @@ def start(cli, tracker, todo, timeout=200, **environ):
         "tensorboard": False,
         "vars": {"lr": "0.1", "api_key": "s3cret-1"},
         "environ": {"DATA": "s3cret-2"},
-        "notify": {"tracker": tracker, "project": "lab", "timeout": timeout},
+        "notify": {"tracker": tracker, "project": "lab/a", "timeout": timeout},
     }
     cli.up(cli.profile(settings=settings, job=python(SCRIPT, "--token", "s3cret-3")), "--label", "night")
 
@@ -109,7 +110,7 @@ def test_wandb_gets_the_curve_and_the_settings(cli):
 
     run = next(record.run for record in records if record.HasField("run"))
     rows = [values(record.history.item) for record in records if record.HasField("history")]
-    assert (run.project, run.display_name, list(run.tags)) == ("lab", "run", ["night"])
+    assert (run.project, run.display_name, list(run.tags)) == ("lab-a", "run", ["night"])
     assert values(run.config.update)["vars.lr"] == "0.1" and b"s3cret" not in path.read_bytes()
     assert [row["step"] for row in rows] == [10, 20, 30] and rows[2]["return"] == 3 and math.isnan(rows[1]["return"])
 
@@ -156,15 +157,21 @@ def test_after_an_outage_each_point_of_an_agents_curves_is_sent_once(tmp_path, m
         RunDir(shutil.copytree(TESTS / "stored/format-1", tmp_path / "run")),
         NotifySettings(tracker="mlflow"),
     )
+    run.notify_settings.path.parent.mkdir()
     run.notify_settings.write(to_builtins(settings))
     subscribe(run, run.manifest(), settings, {})
     mirror, stored = Mirror(run, WatchDir(tmp_path / "notify" / run.manifest().id)), metrics.read_all(run)
     with pytest.raises(ConnectionError):
         mirror.send()
     mirror.send()
-    metrics.append(run, [Progress(step=9000, mean_return=7)])
+    CurveWriter(run, 9000).add(Progress(step=9000, mean_return=7))
     mirror.send()
     assert stored and taken == [*((row.step, row.mean_return) for row in stored), (9000, 7)]
+
+
+def test_mlflow_keeps_apart_the_names_that_it_cannot_spell():
+    keys = [TRACKERS["mlflow"]._key(name) for name in ("acc@1", "acc%1", "acc_1", "charts/return")]
+    assert len(set(keys)) == 4 and keys[2:] == ["acc_1", "charts/return"]
 
 
 def test_what_is_named_like_a_secret_is_hidden_wherever_it_recurs():
@@ -182,5 +189,5 @@ def test_what_is_named_like_a_secret_is_hidden_wherever_it_recurs():
 
 def test_a_missing_client_is_refused_with_the_command_that_installs_it(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install 'rlaunch\[wandb\]'"):
+    with pytest.raises(UserError, match="pip install wandb"):
         check_tracker(NotifySettings(tracker="wandb"))
