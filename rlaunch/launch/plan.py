@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -61,8 +63,10 @@ def _source_folders(python: str, command: record.Command, environ: Mapping[str, 
     if is_wrapped and (project := folder_with(["pyproject.toml"], os.path.realpath(command.folder))):
         # A wrapper such as `uv run` uses the project's own environment, and may have yet to install the project there.
         own = os.path.join(project, environ.get("UV_PROJECT_ENVIRONMENT", ".venv"), "bin", "python")
-        pythons += [own] * os.path.exists(own)
-        if "uv" in " ".join(command.words).split():
+        uses_uv = re.search(r"\buv ", " ".join(command.words)) or os.path.exists(os.path.join(project, "uv.lock"))
+        if os.path.exists(own):
+            pythons.append(own)
+        if uses_uv and b"[build-system]" in Path(project, "pyproject.toml").read_bytes():
             folders = [os.path.join(project, "src") if os.path.isdir(os.path.join(project, "src")) else project]
     return [*(f for one in pythons for f in describe(one, environ, command.folder).source_folders()), *folders]
 
