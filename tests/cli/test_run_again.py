@@ -42,8 +42,9 @@ def test_a_rerun_gives_the_same_curve_whatever_was_edited_since_and_diff_shows_w
     first = cli.json(
         "run", *flags, "--label", "x", "--", "sh", "go.sh", "{seed}", env={"LR": "5", "MY_TOKEN": "s3cret"}
     )
-    for name, text in files.items():
-        cli.write(name, text.replace("1", "7").replace("2", "8").replace("3", "9") if name != "train.py" else text)
+    edits = {"model.py": "BIAS = 7", "conf.yaml": "scale: 8", "go.sh": files["go.sh"].replace("3", "9")}
+    for name, text in edits.items():
+        cli.write(name, text)
     commit(cli)
     package.rename(package.with_name("gym-1.1.dist-info"))
 

@@ -56,10 +56,6 @@ class Code(Struct, frozen=True, kw_only=True):
     unfrozen: list[str] = []
     problems: list[str] = []
 
-    @property
-    def changed(self) -> list[str]:
-        return []
-
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.root, name))
 
