@@ -60,6 +60,7 @@ class ScriptRun:
         """What the keeper does at the end."""
         self.dir.end(state, f"main {state}")
         ScriptFollower(self.dir).finish()
+        self.dir.forget_secrets()
         return self.dir
 
     def resume(self, time=None):

@@ -17,7 +17,7 @@ NEARLY_AS_FAR = 0.98
 FILE_CLOCK_TICK = 0.005
 # What differs between the folders of writers that share one job: a replica's number, or the time of its start.
 _REPLICA = re.compile(
-    r"(?i)(actor|worker|rank|env|proc|process|replica|node|gpu|learner|sampler|collector|version)[-_.]?\d+"
+    r"(?i)(actor|worker|rank|env|proc|process|replica|node|gpu|learner|sampler|collector|version|trainer|runner)[-_.]?\d+"
     r"|(?<![^/])\d+(?![^/.])|(?<![.\d])\d{6,}|\d\d[-_:]\d\d[-_:]\d\d"
 )
 
@@ -108,6 +108,11 @@ def _writer(series: Series) -> str:
     return f"{writer}/{series.label}" if series.label else writer
 
 
+def _job(series: Series) -> str:
+    """What the writers that are replicas of each other have in common."""
+    return re.sub(r"-\d+$", "", series.file) if series.kind == "printed" else _REPLICA.sub("", _writer(series))
+
+
 def _own_parts(paths: Iterable[str]) -> dict[str, str]:
     """Each path without the folders that all of them start with, and the names that all end in."""
     split = {path: path.split("/") for path in paths}
@@ -151,7 +156,7 @@ def _curves_of_tag(tag: str, series: list[Series]) -> dict[str, list[Series]]:
     numbers = {one.number for one in evaluating}
     training = _best_format([one for one in series if one.number not in numbers])
     curves = {label: _best_format(group) for label, group in _grouped(evaluating, name).items()}
-    jobs = (_grouped(together, lambda one: _REPLICA.sub("", _writer(one))) for together in _overlapping(training))
+    jobs = (_grouped(together, _job) for together in _overlapping(training))
     has_keys = len({one.label or name(one) for one in training if one.label or name(one).startswith(f"{tag}/")}) > 1
     if has_keys or any(len(together) > 1 for together in jobs):
         return curves | _grouped(training, name)

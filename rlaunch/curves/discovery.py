@@ -71,6 +71,7 @@ class Log:
     opened: float | None = None
     link: Path | None = None  # a hard link, for when the script has deleted it
     is_named: bool = False  # by `metrics.file`
+    is_certain: bool = False  # that all of it is the run's, as it is now
 
     @property
     def is_outside(self) -> bool:
@@ -137,7 +138,8 @@ class Logs:
     def __init__(self, run: RunDir) -> None:
         manifest = run.manifest()
         self._run, self._id, self._born = run, manifest.id, manifest.launches[0].time
-        self._working_copy = os.path.realpath(manifest.working_copy) if manifest.working_copy else ""
+        copy = manifest.working_copy and Path(manifest.working_copy)  # which is a link once the run has ended
+        self._working_copy = str(copy.parent.resolve() / copy.name) if copy else ""
         self._real, self._cwd, self._output = run.path.resolve(), Path(manifest.cwd).resolve(), run.output
         self.found: dict[str, Log] = {}
         self._reports: set[str] = set()
@@ -188,7 +190,7 @@ class Logs:
             elif is_event_file(source):
                 log = self._keep_events(source, link if link and link.exists() else source)
             else:
-                log = Log(str(source), source, self._label(source))
+                log = Log(str(source).removeprefix(self._working_copy), source, self._label(source))
             log = self.found.setdefault(log.key, log)
             if report and is_event_file(source):
                 report.with_suffix(".data").unlink(missing_ok=True)
@@ -197,20 +199,19 @@ class Logs:
             return log
         return None
 
-    def named(self, patterns: list[str], has_ended: bool) -> None:
-        """Mark the logs that `metrics.file` means. A glob may also match other runs' files, which are left alone."""
+    def named(self, patterns: list[str], has_ended: bool, until: float, is_certain: bool) -> None:
+        """Mark the logs that `metrics.file` means. Unless the user `is_certain`, one that is not known to be the run's
+        must have been written between its start and `until`."""
         paths = {Path(os.path.realpath(path)) for pattern in patterns for path in glob.glob(pattern, recursive=True)}
         written = {log.path.resolve() for log in self.found.values()} | {source for source, _ in self._kept}
-        outcome, is_glob = self._run.outcome.read(), any(map(glob.has_magic, patterns))
+        is_glob = any(map(glob.has_magic, patterns))
         for path in paths & written or paths:
             with suppress(OSError):
-                is_recent = (
-                    self._born - 1 <= path.stat().st_mtime <= (outcome.time + 60 if outcome else time.time() + 60)
-                )
-                may_be_anothers = is_glob and is_log(str(path)) and not has_ended
-                is_own = path in written or (is_recent and not may_be_anothers) or (has_ended and not is_glob)
+                is_recent = self._born - 1 <= path.stat().st_mtime <= until
+                may_be_anothers = is_glob and is_log(str(path)) and not has_ended  # the run's own will be reported
+                is_own = is_certain or path in written or (is_recent and not may_be_anothers)
                 if is_own and path.is_file() and (log := self.take(path)):
-                    log.is_named = True
+                    log.is_named, log.is_certain = True, is_certain or path not in written
 
     def other_writer(self, log: Log, inode: int) -> str | None:
         """The name of another live run that writes this same file. Each of them leaves a mark in the home."""

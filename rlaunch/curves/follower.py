@@ -1,6 +1,8 @@
 """Follows a user's script for the keeper: its logs go to the store, and its return to the run's progress."""
 
 import csv
+import glob
+import math
 import os
 import re
 import time
@@ -81,11 +83,17 @@ class _Reader:
         before, changed, seen = self._seen.get(log.key, (None, now, 0))
         if not last and now - seen < min((now - changed) / 60, MAX_IDLE_PAUSE):
             return None
-        path = log.link if log.link and not log.path.exists() else log.path
+        is_own_file = log.path.exists() and (log.is_certain or not self._is_revisit)
+        path = log.link if log.link and log.link.exists() and not is_own_file else log.path
         status = path.stat()
         state = status.st_ino, status.st_size, status.st_mtime_ns, log.is_named
         self._seen[log.key] = state, changed if state == before else now, now
-        if log.link and path != log.link and not (log.link.exists() and log.link.samefile(path)):
+        if (
+            log.link
+            and path != log.link
+            and not self._is_revisit
+            and not (log.link.exists() and log.link.samefile(path))
+        ):
             with suppress(OSError):
                 log.link.unlink(missing_ok=True)
                 os.link(path, log.link)
@@ -103,7 +111,7 @@ class _Reader:
                 return
             outcome = self._run.outcome.read() if last else None
             # A program that was stopped or has crashed may have left half a number on its last line.
-            is_whole = last and (outcome is None or outcome.state == "finished" or self._is_revisit)
+            is_whole = last and (outcome is None or outcome.state == "finished")
             with path.open("rb") as file:
                 try:
                     for _ in self._ingest.read(log, file, is_whole, self._is_revisit):
@@ -132,6 +140,8 @@ class _Reader:
         curves = self._choose_return()
         self._store.commit()
         tag, everything = self.index.return_tag, [series for own in curves.series.values() for series in own]
+        if tag not in curves.series and any(series.tag == tag for series in everything):
+            tag = None  # it is logged several times over, so the run advances though it has no return
         # Supervisors take a write of the progress as a sign of life, so other scalars alone must not cause one.
         shown = tag, len(curves.series), sum(one.count for one in (curves.series.get(tag, []) if tag else everything))
         if shown == self._shown or not self.index.series:
@@ -157,8 +167,10 @@ class _Reader:
     def read(self, records: Records, last: bool) -> Iterator[None]:
         supervisors = [record.supervisor.pid for record in records.values() if record and record.supervisor.is_alive()]
         yield from self.logs.refresh(supervisors, last)
-        if self.settings.file:
-            self.logs.named(self._named_files(), last)
+        if file := self.settings.file:
+            outcome = self._run.outcome.read() if self._is_revisit else None
+            is_certain = self._is_revisit and os.path.isabs(file) and not glob.has_magic(file)
+            self.logs.named(self._named_files(), last, outcome.time + 2 if outcome else math.inf, is_certain)
         for log in [*self._printed_logs(last), *self.logs.found.values()]:
             yield from self._read_log(log, last)
             yield

@@ -22,6 +22,7 @@ from rlaunch.runs.rundir import RunDir
 
 PIECE_BYTES = 128 * 1024
 MAX_RECORD_BYTES = 16 * 1024 * 1024  # a larger one is a video, and is passed over
+MAX_UNWRITTEN_BYTES = 512 * 1024
 CHECKED_BYTES = 64
 MAX_SERIES = 10_000
 # Within one file, a series of this many points starts again when a step falls into the first tenth of its span.
@@ -136,7 +137,9 @@ class Ingest:
 
     # Rows
 
-    def _parse(self, kind: Kind, data: bytes, offset: int, table: Table, is_whole: bool) -> tuple[int, Columns]:
+    def _parse(
+        self, log: Log, kind: Kind, data: bytes, offset: int, table: Table, is_whole: bool
+    ) -> tuple[int, Columns]:
         if kind == "csv":
             return text_logs.read_csv(data, table, is_whole)
         if kind == "wandb":
@@ -146,6 +149,12 @@ class Ingest:
         if kind == "printed":
             self._index.restarts += [row[printed.TIME] for row in rows if printed.RESTART in row]
             rows = [row for row in rows if printed.RESTART not in row]
+            if any(printed.EARLIER in row for row in rows):  # they may have been taken under another pattern
+                own = set(self._index.sources[log.key].all_series)
+                others = (one for one in self._index.series if one.count and one.number not in own)
+                held = {one.tag for one in others if one.kind == "printed" and one.file in ("", log.label)}
+                held = held - {printed.TAG} | ({printed.TAG} if self.printed_tag in held else set())
+                rows = [row for row in rows if printed.EARLIER not in row or held.isdisjoint(row)]
         return size, text_logs.columns_of(rows)
 
     def _monitor_columns(self, log: Log, columns: dict[str, Column], table: Table) -> dict[str, Column]:
@@ -207,7 +216,7 @@ class Ingest:
     ) -> int | None:
         """`data` is a `share` of what was written by the time `until`. None if the log must be read again."""
         table = source.table = source.table or Table()
-        size, labelled = self._parse(kind, data, source.offset, table, is_whole)
+        size, labelled = self._parse(log, kind, data, source.offset, table, is_whole)
         labelled = {label: columns for label, columns in labelled.items() if columns}
         table.first_row = table.first_row or _first_row(labelled)
         for label, columns in labelled.items():
@@ -234,7 +243,7 @@ class Ingest:
         """A log that has its first row still is the same one with other columns. Any other is a new attempt."""
         if kind == "events" or old.table is None:
             return Source()
-        first = _first_row(self._parse(kind, _at(file, 0, PIECE_BYTES), 0, Table(), is_revisit)[1])
+        first = _first_row(self._parse(log, kind, _at(file, 0, PIECE_BYTES), 0, Table(), is_revisit)[1])
         if not first:
             return None
         restarts = [moment for moment in self._index.restarts if moment >= (old.read_time or 0) - FILE_CLOCK_TICK]
@@ -250,7 +259,7 @@ class Ingest:
             start = log.start if kind in ("csv", "json") and log.start <= size else 0
             source = Source(start, start, opened=opened)
         elif not _is_as_read(file, size, source):
-            if is_revisit and log.is_outside and not log.is_named:
+            if is_revisit and log.is_outside and not log.is_certain:
                 return None  # a later run has written it
             source = self._after_rewrite(log, kind, file, source, is_revisit)
         elif source.table and source.table.columns and self._has_new_step(log, source.table, source):
@@ -263,8 +272,8 @@ class Ingest:
         """Yields after each piece. `is_revisit` says that the run ended earlier, and others may have written since."""
         status, kind = os.fstat(file.fileno()), _kind(log, file)
         size, before = status.st_size, self._index.sources.get(log.key)
-        if is_revisit and before and log.is_outside and not log.is_named:
-            size = min(size, before.offset)
+        if is_revisit and log.is_outside and not log.is_certain:
+            size = min(size, before.offset if before else 0)
         if (source := self._source(log, kind, file, size, is_revisit)) is None:
             return
         now, count = time.time(), PIECE_BYTES
@@ -285,7 +294,12 @@ class Ingest:
             if taken is None:
                 self._rewind(source)
                 continue
-            if not taken and len(data) < left and count < MAX_RECORD_BYTES and (kind != "csv" or source.offset):
+            if (
+                not taken
+                and len(data) < left
+                and count < MAX_RECORD_BYTES
+                and (kind != "csv" or source.offset or data.count(b"\n") < 9)
+            ):
                 count = MAX_RECORD_BYTES
                 continue
             if not taken and len(data) < left and count == MAX_RECORD_BYTES:
@@ -295,5 +309,5 @@ class Ingest:
             source.offset, count = source.offset + taken, PIECE_BYTES
             source.head = _at(file, 0, min(HEAD_BYTES if kind == "events" else CHECKED_BYTES, source.offset)).hex()
             source.tail = data[:taken][-CHECKED_BYTES:].hex() if taken <= len(data) else ""
-            self._store.flush()
+            self._store.flush(MAX_UNWRITTEN_BYTES)
             yield

@@ -19,7 +19,7 @@ from rlaunch.runs.logs import LogWriter, older_part
 from rlaunch.runs.rundir import RunDir
 
 TAG = "printed/return"
-STEP, TIME, RESTART = "_printed_step", "_timestamp", "_restart"
+STEP, TIME, RESTART, EARLIER = "_printed_step", "_timestamp", "_restart", "_earlier"
 # A pattern is tried on this much at once, since a careless one takes quadratic time.
 SPAN = 2000
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
@@ -90,9 +90,6 @@ class PrintedRows:
             cut = min(self._searched or len(self._rest), len(self._rest) - SPAN)
             self._rest, self._searched = self._rest[cut:], max(self._searched - cut, 0)
 
-    def encoded(self, output: bytes) -> bytes:
-        return "".join(json.dumps(row | {TIME: time.time()}) + "\n" for row in self.feed(output)).encode()
-
 
 def values_file(run: RunDir, process: str, pattern: str | None) -> Path:
     """Each pattern has its own, which starts with what the log held when the pattern was given."""
@@ -100,14 +97,20 @@ def values_file(run: RunDir, process: str, pattern: str | None) -> Path:
 
 
 def search_log(run: RunDir, process: str, pattern: str | None) -> None:
-    """Pick the values out of a log that was written without this pattern."""
-    path, log, rows = values_file(run, process, pattern), run.log(process), PrintedRows(pattern)
-    if log.exists() and not path.exists():
-        with replacing(path) as values:
-            for part in filter(Path.exists, (older_part(log), log)):
-                with part.open("rb") as file:
-                    values.writelines(map(rows.encoded, iter(lambda: file.read(64 * 1024), b"")))
-            values.write(rows.encoded(b"\n"))
+    """Pick the values out of a log that was written without this pattern. Their times are spread over the run."""
+    path, log, reader = values_file(run, process, pattern), run.log(process), PrintedRows(pattern)
+    if path.exists() or not log.exists():
+        return
+    output = b"".join(part.read_bytes() for part in (older_part(log), log) if part.exists()) + b"\n"
+    rows = [row for at in range(0, len(output), 2**16) for row in reader.feed(output[at : at + 2**16])]
+    start = run.manifest().launches[0].time
+    gap = max(log.stat().st_mtime - start, 0.001) / max(len(rows), 1)
+    with replacing(path) as file:
+        file.writelines(_line(row | {TIME: start + gap * at, EARLIER: 1}) for at, row in enumerate(rows, 1))
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"
 
 
 class ScriptLogWriter(LogWriter):
@@ -120,7 +123,7 @@ class ScriptLogWriter(LogWriter):
 
     def write(self, output: bytes) -> None:
         super().write(output)
-        if values := self._rows.encoded(output):
+        if values := b"".join(_line(row | {TIME: time.time()}) for row in self._rows.feed(output)):
             with suppress(OSError), self._values.open("ab") as file:
                 file.write(values)
 

@@ -114,6 +114,8 @@ class Store:
         manifest, rows = run.manifest(), msgspec.to_builtins(metrics.read_all(run))
         index, points = migrations.curves_without_store(run.path, msgspec.to_builtins(manifest), rows, for_writing)
         self.index, began = msgspec.convert(index, Index), manifest.launches[0].time
+        # If the index was lost in a power cut, a script's rows are means too.
+        self.index.holds_means |= self.folder.exists() and not for_writing
         self.index.window = 1 if self.index.holds_means else default_window(self.index.return_tag or "")
         for tag, own in points.items():
             steps, seconds, values = zip(*own, strict=True)
@@ -188,8 +190,10 @@ class Store:
             steps, seconds, values = zip(*kept, strict=True)
             self.append(self.begin(series.tag, steps[0], series.opened), steps, seconds, values, series.last_time)
 
-    def flush(self) -> None:
-        """Frees the memory of the new points. Readers see them after `commit`."""
+    def flush(self, allowed: int = 0) -> None:
+        """Frees the memory of the new points, if it is over `allowed` bytes. Readers see them after `commit`."""
+        if allowed and sum(map(len, self._unwritten.values())) <= allowed:
+            return
         self.folder.mkdir(exist_ok=True)
         for number in list(self._unwritten):
             series = self.index.series[number]

@@ -64,9 +64,13 @@ def is_evaluation(name: str) -> bool:
     return bool(words(name) & _EVALUATION)
 
 
+def _folded(name: str) -> str:
+    return re.sub(r"[ -]", "_", name.lower())
+
+
 def find(name: str, logged: Collection[str]) -> str | None:
-    """The logged name that is this one, even if a spreadsheet has changed its case."""
-    return name if name in logged else next((one for one in logged if one.lower() == name.lower()), None)
+    """The logged name that is this one, even if a spreadsheet has changed its case or its spaces."""
+    return name if name in logged else next((one for one in logged if _folded(one) == _folded(name)), None)
 
 
 def return_candidates(logged: Iterable[str]) -> list[str]:
@@ -75,7 +79,7 @@ def return_candidates(logged: Iterable[str]) -> list[str]:
 
 def return_tag(logged: Collection[str]) -> str | None:
     """A library's own tag, or else the only one that is plainly a return."""
-    lowered = {tag.lower(): tag for tag in logged}
+    lowered = {_folded(tag): tag for tag in logged}
     if usual := next((lowered[tag.lower()] for tag in USUAL_RETURN_TAGS if tag.lower() in lowered), None):
         return usual
     plain = [tag for tag in return_candidates(logged) if words(tag) <= _RETURN | _OF_A_RETURN]
@@ -85,8 +89,8 @@ def return_tag(logged: Collection[str]) -> str | None:
 
 def step_rank(column: str) -> int | None:
     """How well a column would serve as the step, where the lowest is best. None if it would not."""
-    if column.lower() in USUAL_STEP_COLUMNS:
-        return USUAL_STEP_COLUMNS.index(column.lower()) - len(USUAL_STEP_COLUMNS)
+    if _folded(column) in USUAL_STEP_COLUMNS:
+        return USUAL_STEP_COLUMNS.index(_folded(column)) - len(USUAL_STEP_COLUMNS)
     own = words(column)
     if column == "_step":  # Weights & Biases counts the calls of `log`, unless it is given a step
         return 2
@@ -96,4 +100,6 @@ def step_rank(column: str) -> int | None:
 
 
 def default_window(tag: str) -> int:
-    return 1 if USUAL_RETURN_TAGS.get(tag.lower(), USUAL_RETURN_TAGS.get(tag)) or words(tag) & _MEAN else DEFAULT_WINDOW
+    return (
+        1 if USUAL_RETURN_TAGS.get(_folded(tag), USUAL_RETURN_TAGS.get(tag)) or words(tag) & _MEAN else DEFAULT_WINDOW
+    )

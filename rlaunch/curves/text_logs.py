@@ -5,9 +5,9 @@ import csv
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from operator import gt, lt
 from typing import Any
 
@@ -26,7 +26,8 @@ _LABELS_IF_EVALUATION = ("phase", "stage", "type", "kind", "set")
 _NAMES_OF_A_VALUE = ("tag", "metric", "name", "key")
 _SPECIAL = {*_LABELS, *_LABELS_IF_EVALUATION, "value"}
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-_WRAPPED = re.compile(r"(?:tensor|array|np\.\w+)?[(\[]+([^,()\[\]]+)\]?(?:, \w+=.*)?[)\]]+")  # tensor(1.5)
+_WRAPPED = re.compile(r"(?:(?:tensor|array|np\.\w+)\(\[?|\[)([^,()\[\]]+)\]?(?:, \w+=.*)?[)\]]")  # tensor(1.5)
+_ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]*\d)\)|([\d.,]*\d)-")
 _DECIMAL_COMMA = re.compile(r"[-+\u2212]?(?:0,\d+|[\d.]+,(?:\d\d?|\d{4,})|\d{4,},\d+|\d+\.[\d.]+,\d+)(?:[eE][-+]?\d+)?")
 _DECIMAL_POINT = re.compile(r"[-+\u2212]?(?:0\.\d+|[\d,]+\.(?:\d\d?|\d{4,})|\d+,[\d,]+\.\d+)(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?:\.\d+)?")
@@ -35,7 +36,9 @@ csv.field_size_limit(2**31 - 1)  # RLlib writes whole histories into one cell
 
 
 def number(text: str, decimal_comma: bool = False) -> float | None:
-    text = text.strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\u2212", "-")
+    if negative := _ACCOUNTANTS_MINUS.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
     if decimal_comma:
         swapped = text.translate(_SWAP_MARKS)
         text = swapped if "," in text or _GROUPED.fullmatch(swapped) else text
@@ -107,7 +110,7 @@ def read_json_lines(data: bytes, table: Table, is_whole: bool) -> tuple[int, lis
     lines, rows = _lines(data, table, is_whole), []
     for line in lines:
         with suppress(ValueError, RecursionError):
-            if type(row := json.loads(line.lstrip("\ufeff"))) is dict:
+            if type(row := json.loads(line.strip("\ufeff[], \t\r\n"))) is dict:
                 rows.append(row)
     return _size(lines, table), rows
 
@@ -119,17 +122,23 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_header(lines: Sequence[str], table: Table) -> int:
-    """The header is the first line of names that has numbers under it. Returns the lines up to its end, or 0."""
-    filled = [(at, line.lstrip("\ufeff")) for at, line in enumerate(lines) if line.strip('\ufeff \t\r\n,;|"')]
-    for (at, line), (_, below) in pairwise(filled):
-        line = line.removeprefix("# ")  # as numpy.savetxt writes it
-        unquoted = re.sub(r'"[^"]*"', "", line)
-        separator = max(",;\t|", key=unquoted.count) if re.search(r"[,;\t|]", unquoted) else " "
-        names, cells = _cells(line, separator), list(filter(None, _cells(below, separator)))
+    """The header is the last line of names above the first numbers, unless one above it has as many: then that one is,
+    and this gives their units. Returns how many lines come before the numbers, or 0."""
+    header: list[str] = []
+    separator = ","
+    for at, line in enumerate(lines):
+        cells = list(filter(None, _cells(line, separator)))
         has_numbers = any(number(cell, True) is not None or number(cell) is not None for cell in cells)
-        if has_numbers and all(number(name) is None for name in names) and sum(map(bool, names)) >= min(len(cells), 2):
-            table.separator, table.header = separator, names
-            return at + 1
+        if has_numbers and sum(map(bool, header)) >= min(len(cells), 2):
+            table.separator, table.header = separator, header
+            return at
+        line = line.lstrip("\ufeff").removeprefix("# ")  # as numpy.savetxt writes it
+        unquoted = re.sub(r'"[^"]*"', "", line)
+        own = max(",;\t|", key=unquoted.count) if re.search(r"[,;\t|]", unquoted) else " "
+        names = _cells(line, own)
+        are_units = (own, len(names)) == (separator, len(header)) and all(header[1:]) and own != " "
+        if any(names) and not are_units and all(number(name) is None for name in names) and line[0] != "#":
+            separator, header = own, names
     return 0
 
 

@@ -21,8 +21,7 @@ from rlaunch.curves.store import COUNTERS
 from rlaunch.envs.families import built_in_family
 from rlaunch.results import aggregates, grouping
 from rlaunch.results.aggregates import Aggregate, Range, Scale
-from rlaunch.results.grouping import differing as differing
-from rlaunch.results.grouping import indices
+from rlaunch.results.grouping import differing, indices
 from rlaunch.results.reading import Curve, as_logged, means
 from rlaunch.runs.progress import NonFinite, non_finite_name
 from rlaunch.runs.rundir import RunDir

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shutil
 import time
 
 import pytest
@@ -48,6 +50,7 @@ def lines(*rows):
         CSV.replace("\n", "\n\n") + ",,\n",
         CSV.replace(",", "\t").encode("utf-16"),
         CSV.replace(",", " | "),
+        CSV.replace("-2.25", "(2.25)").replace("loss\n", "loss\n(steps),(points),\n"),
         "sep=;\n" + CSV.replace(",", ";").replace(".", ","),
         "Results of Monday,,\n\n" + CSV.replace("step,return", "Step, Return"),
         "step;return;loss\n1.000;1,50;0,25\n2.000;-2,25;\n3.000;1.234,50;0,125\n",
@@ -223,3 +226,31 @@ def test_a_file_that_two_live_runs_write_is_neither_ones_result(tmp_path, monkey
         list(follower.one_pass(last=False))
     assert [Run(run).status["mean_return"] for run in runs] == [None, None]
     assert "the run b wrote to it at the same time" in why_none(runs[0])
+
+
+def test_a_later_choice_reads_the_runs_own_file_and_not_what_has_taken_its_place(tmp_path):
+    copy, project = tmp_path / "copy", tmp_path / "project"
+    (folder := copy / project.relative_to("/")).mkdir(parents=True)
+    (folder / "log.csv").write_text("frame,step,score\n4,1,7\n")
+    run = reported(ScriptRun(tmp_path / "run", working_copy=str(copy)), folder / "log.csv").finish()
+    shutil.rmtree(copy)
+    copy.symlink_to("/")
+    project.mkdir()
+    (project / "log.csv").write_text("frame,step,score\n4,1,99\n8,2,99\n")
+    curves_command([str(run.path)], step="frame")
+    assert logged(run) == [(4, 7)]
+
+
+def test_a_named_file_that_the_run_never_wrote_is_not_its_result(tmp_path):
+    (tmp_path / "log.dat").write_text(CSV)
+    os.utime(tmp_path / "log.dat", (1, 1))
+    run = ScriptRun(tmp_path / "run", "python t.py", "metrics.file=log.dat").finish()
+    assert "log.dat, names no log of this run" in why_none(run)
+
+
+def test_a_new_pattern_takes_no_printed_table_twice(script):
+    table = "-------\n| time/ | |\n|    total_timesteps | {0} |\n| loss | {0} |\n-------\nat {0} got 7\n"
+    script.dir.log("main").write_text(table.format(1) + table.format(2))
+    run = script.finish()
+    curves_command([str(run.path)], pattern=r"at (?P<step>\d+) got (?P<value>\d+)")
+    assert logged(run) == [(1, 7), (2, 7)] and logged(run, "loss") == [(1, 1), (2, 2)]

@@ -17,10 +17,10 @@ from rlaunch.cli import options, output
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.follower import read_again
-from rlaunch.curves.reading import Curves, missing_return
+from rlaunch.curves.reading import RETURN, Curves, missing_return
 from rlaunch.curves.settings import ScriptMetricsSettings, stored_settings
 from rlaunch.machine.ports import Ports
-from rlaunch.queue.sweep import runs_named
+from rlaunch.queue.sweep import goal_of, runs_named, sweep_of
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
@@ -76,6 +76,12 @@ def _chosen(names: list[str] | None) -> list[RunDir]:
     return list({run.path.resolve(): run for run in runs}.values())
 
 
+def _goal(runs: Sequence[RunDir]) -> tuple[str, bool]:
+    """What their sweeps were judged by, and whether lower is better, if those agree."""
+    goals = {goal_of(name) if name else None for name in set(map(sweep_of, runs))}
+    return (len(goals) == 1 and goals.pop()) or (RETURN, False)
+
+
 def _serve_tensorboard(runs: Sequence[RunDir]) -> None:
     """In this process, until it is interrupted, so that nothing can be left behind."""
     from tensorboard.program import TensorBoard
@@ -102,7 +108,10 @@ def compare(
     plot_flags: PlotFlags,
     runs: options.Runs = None,
     threshold: Threshold = None,
-    metric: Annotated[str, typer.Option(help="What to compare, such as rooms or losses/value_loss.")] = "return",
+    metric: Annotated[
+        str | None,
+        typer.Option(help="What to compare, such as losses/value_loss. Default: the sweep's, or the return."),
+    ] = None,
     minimize: Annotated[
         bool | None, typer.Option("--minimize/--maximize", help="Which is best. Default: as the sweep was started.")
     ] = None,
@@ -140,6 +149,9 @@ def compare(
     if tensorboard:
         plots.require_package("tensorboard", "--tensorboard")
     plot_options, given, chosen = plot_flags.checked(), aggregates.parse_ranges(ranges or []), _chosen(runs)
+    goal, is_lowest_best = _goal(chosen)
+    metric = metric or goal
+    minimize = True if minimize is None and is_lowest_best and metric == goal else minimize
     compared = comparison.compare(
         chosen,
         threshold,
@@ -239,11 +251,12 @@ def curves(
       rlaunch curves ppo --file logs/train.log --step frames
       rlaunch curves ppo --pattern 'step=(?P<step>\\d+) return=(?P<value>\\S+)'
     """
-    if file and Path(file).expanduser().is_file():
+    chosen = _chosen(runs) if runs else [home.choose_run(None, is_live)]
+    if file and len(chosen) == 1 and Path(file).expanduser().is_file():
         file = str(Path(file).expanduser().absolute())
     given = {"tag": tag, "file": file, "step": step, "pattern": pattern, "window": window}
     changes = {key: value for key, value in given.items() if value is not None}
-    chosen, described, errors = _chosen(runs) if runs else [home.choose_run(None, is_live)], [], []
+    described, errors = [], []
     for run in chosen:
         try:
             if changes:
