@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from rlaunch.common.errors import RunError, UserError
+from rlaunch.common.errors import TryLater, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
@@ -18,6 +18,7 @@ from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 
 JOB_VARIABLE = "SLURM_JOB_ID"
 LOCK_SECONDS = 120
+RUNNER_LOCK = "runner.lock"  # held to change the record of who the runner is
 # A sweep on hosts or on Slurm has no other process on this machine that could replace a killed runner.
 _AGAIN_IF_KILLED = ["/bin/sh", "-c", 'while "$@"; [ $? -gt 128 ]; do sleep 1; done', "sh"]
 
@@ -44,13 +45,13 @@ class QueueFolder:
         self.log = self.path / "runner.log"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, name: str = "queue.lock") -> Iterator[None]:
         """Held only while files are read and written."""
         self.path.mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + LOCK_SECONDS
-        while not (lock := try_lock(self.path / "queue.lock")):
+        while not (lock := try_lock(self.path / name)):
             if time.monotonic() > deadline:
-                raise RunError(f"Another rlaunch process has held {self.path / 'queue.lock'} for {LOCK_SECONDS} s.")
+                raise TryLater(f"Another rlaunch process has held {self.path / name} for {LOCK_SECONDS} s.")
             time.sleep(0.01)
         with lock:
             yield
@@ -68,7 +69,10 @@ def start_runner() -> None:
         environ = {name: value for name, value in os.environ.items() if name not in (RUN_MARK, PROCESS_MARK)}
         environ |= {"RLAUNCH_HOME": str(home.home()), KEEPER_MARK: ""}
         queue.path.mkdir(parents=True, exist_ok=True)
-        with open(os.open(queue.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as log, queue.locked():
+        with (
+            open(os.open(queue.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as log,
+            queue.locked(RUNNER_LOCK),
+        ):
             if not queue.is_running():
                 shell = subprocess.Popen(
                     [*_AGAIN_IF_KILLED, *own_module_argv("rlaunch.queue.runner")],

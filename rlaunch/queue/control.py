@@ -270,7 +270,7 @@ def _await_starts(queue: Queue, sweep: str | None = None) -> None:
         time.sleep(0.1)
 
 
-def _stop_on_hosts(folder: SweepDir) -> None:
+def _stop_on_hosts(folder: SweepDir, kill_after: float | None) -> None:
     def stop_on(target: Target) -> str | None:
         live = {i: one for i, one in placements.items() if one.state == "live" and one.target == target.name}
         try:
@@ -283,7 +283,7 @@ def _stop_on_hosts(folder: SweepDir) -> None:
             return f"{error} Its runs of {folder.name} may be going on, so stop the sweep again later."
         return None
 
-    placements, targets = folder.placements(), targets_of(folder, "nohup", plan.caller_environ())
+    placements, targets = folder.placements(), targets_of(folder, "nohup", plan.caller_environ(), kill_after)
     with ThreadPoolExecutor(len(targets)) as pool:
         if problems := [*filter(None, pool.map(stop_on, targets))]:
             raise RunError("\n".join(problems))
@@ -292,7 +292,7 @@ def _stop_on_hosts(folder: SweepDir) -> None:
 def _stop_runs(folder: SweepDir, attempt: Attempt | None, kill_after: float | None = None) -> None:
     try:
         if folder.is_on_hosts:
-            _stop_on_hosts(folder)
+            _stop_on_hosts(folder, kill_after)
         live = [run.name for run in folder.runs() if run.path.parent != folder.fetched and is_live(run)]
         HomeTarget(folder, kill_after).stop(live, STOP_REASON, wait=True)
     finally:
@@ -345,10 +345,11 @@ def withdraw_all(reason: str) -> Withdrawn:
             if run.name not in starting:
                 run.end("stopped", reason, cause=Cause.USER)
                 run.forget_secrets()
-                notifier.note_end(run)
                 withdrawn.cancelled.append(run)
         with suppress(OSError):  # a full disk
             queue.write(replace(line, entries=[]))
+    for run in withdrawn.cancelled:
+        notifier.note_end(run)
     _await_starts(queue)
     return withdrawn
 

@@ -44,12 +44,14 @@ def problem_of(error: Exception) -> str:
     return str(error)
 
 
-def targets_of(folder: SweepDir, mode: str, environ: Mapping[str, str]) -> list[Target]:
+def targets_of(
+    folder: SweepDir, mode: str, environ: Mapping[str, str], kill_after: float | None = None
+) -> list[Target]:
     """With the hosts that are no longer listed but still have one of its runs."""
     if not folder.is_on_hosts:
         return [(Slurm if is_on_cluster(mode) else ThisMachine)(folder)]
     hosts, busy = folder.read_hosts(), (one.target for one in folder.placements().values() if one.state == "live")
-    return [SshTarget(name, environ, hosts.parcel) for name in dict.fromkeys([*hosts.hosts, *busy])]
+    return [SshTarget(name, environ, hosts.parcel, kill_after) for name in dict.fromkeys([*hosts.hosts, *busy])]
 
 
 def settled(folder: SweepDir, index: int, placement: Placement, report: Report) -> Placement | None:
@@ -170,11 +172,16 @@ class SweepJobs:
         if not (search and trial) or (point := searching.next_point(search, self._record, trial)) is None:
             return
         run = RunDir(self.folder.fetched / self.folder.run_name(index)) if self._hosts else self.folder.run(index)
-        if run and search.bands:
+        if run and search.bands and run.manifest_file.read():
             count = point if trial.state == "open" else search.bands[-1]
             curve = list(enumerate(value for _, value in Curves(run).first(search.metric, count + 1)))
         else:  # its progress is cheaper to read than its curve
-            is_due = run is not None and (progress := run.progress.read()) is not None and progress.step >= point
+            is_due = (
+                not search.bands
+                and run is not None
+                and (progress := run.progress.read()) is not None
+                and progress.step >= point
+            )
             curve = curve_of(run, search.metric) if is_due else []
         searching.judge(search, self._record, trial, curve)
 
@@ -204,6 +211,7 @@ class SweepJobs:
 
     def _note_end(self, index: int, placement: Placement | None, problem: str | None = None) -> None:
         with self._writing():
+            self._spend_retry(index)
             self._place(index, placement)
             self._running.discard(index)
             state, trial = placement.state if placement else "unstarted", self._trial(index)
@@ -273,8 +281,6 @@ class SweepJobs:
 
     def _give_up(self, index: int, problem: str) -> None:
         """That is reported, and the sweep goes on."""
-        with self._writing():
-            self._spend_retry(index)
         self._waiting = [other for other in self._waiting if other != index]
         self.folder.say(f"{self.folder.run_name(index)} could not start: {problem}")
         earlier = self._placed.get(index) or Placement(target="", id="")

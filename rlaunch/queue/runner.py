@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.signals import catch_signals
 from rlaunch.launch import notifier
+from rlaunch.launch.runner_start import RUNNER_LOCK
 from rlaunch.machine.gpus import Card, driver_report
 from rlaunch.queue import control, submit
 from rlaunch.queue.jobs import SweepJobs, problem_of
@@ -24,7 +25,7 @@ from rlaunch.queue.line import Entry, Line, Queue, Reservation, turns
 from rlaunch.queue.room import is_waiting
 from rlaunch.queue.sweep import SweepDir
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity, beat
+from rlaunch.runs.identity import Identity
 from rlaunch.runs.rundir import RunDir
 
 # A change to the line, or the end of a run, is seen within this time. Any other, such as a GPU that someone frees,
@@ -35,7 +36,6 @@ IDLE_SHARE = 0.005  # of a core, which the rounds of a long line may take
 ADOPT_SECONDS = 60.0
 RETRY_SECONDS = 5.0
 SLOW_START_SECONDS = 10.0  # runs start one after another, unless one takes this long
-serve_all = getattr(notifier, "serve_all", bool)
 
 
 def _version(path: Path) -> tuple[int, int] | None:
@@ -73,9 +73,9 @@ class Runner:
     # Single runs
 
     async def _start_run(self, name: str, gpus: str | None, reservation: Reservation) -> None:
-        run = home.listed_run(name)
+        run = None
         try:
-            if run:
+            if run := home.listed_run(name):
                 await asyncio.to_thread(submit.start_held, run, gpus)
         except Exception as error:
             problem = problem_of(error)
@@ -213,16 +213,16 @@ class Runner:
         with self._queue.locked():
             line, paused = self._queue.read(), self._queue.settings().paused
             self._update(line, paused)
-            self._give_turn(line, paused, cards, knows_gpus)
+            self._keepers = []
+            if line.entries:
+                self._give_turn(line, paused, cards, knows_gpus)
             self._queue.write(line)
             self._versions = self._watched_versions()
-        self.is_idle = not (
-            line.entries or self._sweeps or any(key.startswith(("start", "end")) for key in self._tasks)
-        )
-        seconds = (time.thread_time() - began) / IDLE_SHARE if line.entries else 0
-        self._next_round = time.monotonic() + min(
-            max(seconds, ROUND_SECONDS[0] * bool(line.entries or self.is_idle)), ROUND_SECONDS[1]
-        )
+        is_finishing = bool(self._sweeps) or any(key.startswith(("start", "end")) for key in self._tasks)
+        self.is_idle = not (line.entries or is_finishing)
+        shortest, longest = ROUND_SECONDS
+        seconds = min(max((time.thread_time() - began) / IDLE_SHARE, shortest), longest)
+        self._next_round = time.monotonic() + (seconds if line.entries else longest * self.is_idle)
 
     async def wait_for_news(self) -> bool:
         with suppress(TimeoutError):
@@ -240,60 +240,47 @@ class Runner:
 
 def _take_over(queue: Queue) -> bool:
     """The record may name the shell that started us."""
-    with queue.locked():
+    with queue.locked(RUNNER_LOCK):
         if (other := queue.runner.read()) and other.is_alive() and other.pid not in (os.getpid(), os.getppid()):
             return False
         queue.runner.write(Identity.own())
     return True
 
 
-class Messages:
-    """Runs' hooks and trackers. They are served from one thread, which their processes are tied to and may block."""
-
-    def __init__(self) -> None:
-        self._thread, self._asked_at = ThreadPoolExecutor(1), 0.0
-        self._answer: Future[bool] | None = None
-        self.are_owed = True
-
-    def serve(self) -> None:
-        if self._answer and self._answer.done():
-            self.are_owed, self._answer = self._answer.result(), None
-        if self._answer is None and time.monotonic() > self._asked_at + 1:
-            self._answer, self._asked_at = self._thread.submit(serve_all), time.monotonic()
-
-    def are_owed_now(self) -> bool:
-        self.are_owed = self._thread.submit(serve_all).result()
-        return self.are_owed
-
-
-def _hand_back(queue: Queue, messages: Messages) -> bool:
-    """False if work has come in meanwhile, whose caller took us to be running."""
-    with queue.locked():
-        if queue.read().entries:
-            return False
-        queue.runner.remove()
-    return not (messages.are_owed_now() and _take_over(queue))
+async def _notify_until_idle(queue: Queue, runner: Runner) -> None:
+    """Serves the runs' hooks and trackers. Returns once there is no work of any kind, and the record is given up."""
+    while True:
+        owes_notifications = await asyncio.to_thread(notifier.serve_all)
+        with suppress(UserError, OSError):
+            if runner.is_idle and not owes_notifications and not queue.read().entries:
+                queue.runner.remove()
+                # Whoever has brought work meanwhile took us to be running.
+                if not ((queue.read().entries or notifier.serve_all()) and _take_over(queue)):
+                    return
+        await asyncio.sleep(1 if owes_notifications else WATCH_SECONDS)
 
 
 async def _work(queue: Queue) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
     signals = catch_signals([signal.SIGTERM, signal.SIGINT])
-    runner, messages, last_problem, has_news = Runner(queue), Messages(), "", True
-    while not signals and queue.path.exists():
+    runner, last_problem, has_news = Runner(queue), "", True
+    notifying = asyncio.create_task(_notify_until_idle(queue, runner))
+    while not (signals or notifying.done()) and queue.path.exists():
         try:
-            beat(queue.runner.path)
-            messages.serve()
+            with suppress(FileNotFoundError):
+                os.utime(queue.runner.path)  # the heartbeat, for machines that share the home
             if has_news:
                 await runner.take_round()
-            if runner.is_idle and not messages.are_owed and _hand_back(queue, messages):
-                break
-        except OSError as error:  # a full disk, or a file server that is away
+            last_problem = ""
+        except Exception as error:  # such as a full disk, or a file server that is away
+            if isinstance(error, UserError) and not isinstance(error, TryLater):
+                raise
             if str(error) != last_problem:
                 with suppress(OSError):
-                    print(f"{time.ctime()}: {error}. The queue keeps trying.", flush=True)
+                    print(f"{time.ctime()}: {problem_of(error)}. The queue keeps trying.", flush=True)
             last_problem = str(error)
             await asyncio.sleep(ROUND_SECONDS[0])
-        has_news = await runner.wait_for_news()
+        has_news = await runner.wait_for_news() or bool(last_problem)
     await runner.finish_starts()
 
 

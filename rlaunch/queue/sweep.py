@@ -155,14 +155,16 @@ def state_of(run: RunDir) -> JobState:
             return (
                 "interrupted" if not run.job.exists() else "failed" if read_status(run).state == "failed" else "stopped"
             )
-    except (UserError, OSError):
+    except UserError:  # it is damaged
         return "failed"
     by_cause: dict[Cause, JobState] = {Cause.SHUTDOWN: "interrupted", Cause.TIME_LIMIT: "finished"}
     return by_cause.get(outcome.cause, outcome.state) if outcome.state == "stopped" else outcome.state
 
 
 def curve_of(run: RunDir | None, metric: str) -> list[tuple[int, float]]:
-    return Curves(run).sample(metric) if run else []
+    with suppress(UserError):
+        return Curves(run).sample(metric) if run else []
+    return []
 
 
 def _without_secrets(job: Profile) -> Profile:
@@ -183,7 +185,7 @@ class SweepDir:
         self.log, self.hook_log = self.path / "runner.log", self.path / "hooks.log"
         # A sweep over several hosts has no runs of its own here, only the copies that came back.
         self.hosts_file = Record(self.path / "hosts.json", Hosts, durable=True)
-        self.parcel, self.fetched, self._placed = self.path / "parcel", self.path / "fetched", self.path / "placed"
+        self.fetched, self._placed = self.path / "fetched", self.path / "placed"
         self._private_folder: Path | None = None
 
     def _private(self, name: str) -> Path:
@@ -198,6 +200,11 @@ class SweepDir:
     @property
     def attempt(self) -> Record[Attempt]:
         return Record(self._private("attempt.json"), Attempt, private=True, durable=True)
+
+    @property
+    def parcel(self) -> Path:
+        """What is sent to hosts. It may hold a settings file that git ignores."""
+        return self._private("parcel")
 
     @property
     def _whole_record(self) -> Record[Sweep]:

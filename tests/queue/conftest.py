@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from ssh_hosts import lab as lab
 
 
 class Driver:
