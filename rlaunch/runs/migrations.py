@@ -261,6 +261,11 @@ def _adopt_sweep(folder: Path) -> None:
             if (folder / "hosts.json").exists():  # it had a process of its own, and no place in a queue
                 attempt |= {"host": socket.gethostname(), "python": None}
             Record(twin / "attempt.json", Stored, private=True, durable=True).write(attempt)
+        hosts = Record(folder / "hosts.json", Stored, durable=True)
+        if spread := hosts.read():
+            if (folder / "parcel").is_dir():
+                shutil.move(folder / "parcel", twin / "parcel")
+            hosts.write(spread | {"parcel": spread["parcel"] | {"folder": str(twin / "parcel")}})
         for path in (folder / "placed").glob("[0-9]*.json"):
             if placed := Record(path, Stored, upgrade=placement).read():
                 Record(path, Stored, durable=True).write(placed)
