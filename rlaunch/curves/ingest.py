@@ -1,5 +1,6 @@
 """Moves what a script's logs have gained into its store, a piece at a time."""
 
+import math
 import os
 import re
 import time
@@ -90,6 +91,12 @@ class Ingest:
         self, source: Source, like: Series, steps: Sequence[int], times: Sequence[float], values: Sequence[float]
     ) -> None:
         """`like` says what the points are of. They begin a new series where their steps start again."""
+        if like.tag.endswith(("episode_return_mean", "episode_reward_mean")) and like.tag not in source.series:
+            # RLlib logs NaN until the first episode has ended.
+            first = next((at for at, value in enumerate(values) if not math.isnan(value)), len(values))
+            if not (steps := steps[first:]):
+                return
+            times, values = times[first:], values[first:]
         if like.label + like.tag in source.series:
             series = self._index.series[source.series[like.label + like.tag]]
         elif len(self._index.series) < MAX_SERIES or like.tag == self._settings.tag or tags.return_tag([like.tag]):

@@ -157,3 +157,12 @@ def missing_return(curves: Curves, asked: ScriptMetricsSettings | None) -> tuple
     found = f"only {some(names)}" if names else "nor any other scalar"
     hint = f". {hint}" if hint.startswith("Did") else ""
     return f"the script has not written {wanted}, {found}, in {some(places)}{hint}", "--tag NAME"
+
+
+def missing_return_text(curves: Curves, asked: ScriptMetricsSettings | None, run: str) -> str | None:
+    """With the command that chooses another, unless the log itself is spoilt."""
+    if (missing := missing_return(curves, asked)) is None:
+        return None
+    why, flag = missing[0].rstrip("."), missing[1]
+    stop = "" if why.endswith("?") else "."
+    return why if shared_logs(curves) else f"{why}{stop} Choose with `rlaunch curves {run} {flag}`"

@@ -16,7 +16,7 @@ from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.arrangement import reach
 from rlaunch.curves.reading import RETURN as RETURN
-from rlaunch.curves.reading import Curves, missing_return
+from rlaunch.curves.reading import Curves, missing_return_text
 from rlaunch.curves.store import COUNTERS
 from rlaunch.envs.families import built_in_family
 from rlaunch.results import aggregates, grouping
@@ -154,8 +154,8 @@ def _read(run: RunDir, metric: str) -> _Run:
     if len(curve) and non_finite_name(curve.values[-1]):
         notes.append(f"{run.name} diverged: its {metric} is NaN or infinite at step {curve.steps[-1]:,}.")
     elif not len(curve) and status.state == "finished":
-        missing = missing_return(curves, profile.metrics) if metric == RETURN and not profile.built_in else None
-        why = f": {missing[0]}. Choose with `rlaunch curves {run.name} {missing[1]}`" if missing else ""
+        is_chosen = metric == RETURN and not profile.built_in
+        why = f": {missing_return_text(curves, profile.metrics, run.name)}" if is_chosen else ""
         notes.append(f"{run.name} has logged no {metric}, and is not in the mean{why}.")
     if run.manifest().restarts:
         notes.append(f"{run.name} ran more than one version of its code, since a process was restarted with edits.")

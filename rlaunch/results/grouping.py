@@ -25,7 +25,7 @@ TASK_NAME = r"(?:\w+\.)*(?:(?:env|environment|task|game)(?:[-_.]?(?:id|name))?)"
 _INCIDENTAL_SECTIONS = (
     "seed", "description", "version", "python", "gpus", "cpus", "memory", "ports", "tensorboard", "tensorboard_host",
     "htop", "layout", "pdb", "visualise", "supervision", "checkpoints", "clip_every_seconds", "patience_steps",
-    "slurm", "holdout", "notify", "send_environ", "time_limit",
+    "slurm", "holdout", "notify", "send_environ", "time_limit", "threads",
 )  # fmt: skip
 _INCIDENTAL = re.compile(
     rf"({'|'.join(_INCIDENTAL_SECTIONS)})(\..*)?|metrics\.(stall_timeout|minimize)|server\.host"

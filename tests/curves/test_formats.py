@@ -124,7 +124,7 @@ def test_dreamers_scores_count_once(script):
 
 def test_rllibs_two_logs_make_one_curve_by_environment_steps(script):
     header = "training_iteration,env_runners/episode_return_mean,done,hist,num_env_steps_sampled_lifetime,pid"
-    rows = [f'{n},{value},False,"[1.0, 2.0]",{step},{n}' for n, (step, value) in enumerate(RETURNS)]
+    rows = [f'{n},{value},False,"[1.0, 2.0]",{step},{n}' for n, (step, value) in enumerate([(500, "nan"), *RETURNS])]
     results = [
         {
             "env_runners": {"episode_return_mean": value, "later": 1},

@@ -17,7 +17,7 @@ from rlaunch.cli import options, output
 from rlaunch.common.errors import UserError
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.follower import read_again
-from rlaunch.curves.reading import RETURN, Curves, missing_return
+from rlaunch.curves.reading import RETURN, Curves, missing_return, missing_return_text
 from rlaunch.curves.settings import ScriptMetricsSettings, stored_settings
 from rlaunch.machine.ports import Ports
 from rlaunch.queue.sweep import goal_of, runs_named, sweep_of
@@ -191,7 +191,7 @@ def _choose(run: RunDir, changes: dict[str, Any]) -> None:
     try:
         settings = msgspec.convert(before | others | changes, ScriptMetricsSettings)
     except msgspec.ValidationError as error:
-        raise UserError(f"{error}. Correct that flag.".replace("at `$.", "in `--")) from None
+        raise UserError(f"Give each flag a value that is not empty: {error}.") from None
     if problem := settings.problem():
         raise UserError(f"--{problem[0]} {problem[1]}")
     if (live := is_live(run)) and settings.pattern != before["pattern"]:
@@ -210,7 +210,8 @@ def _choose(run: RunDir, changes: dict[str, Any]) -> None:
 
 def _described(run: RunDir) -> dict[str, Any]:
     logged, profile = Curves(run), stored_profile(run)
-    missing, latest = None if profile.built_in else missing_return(logged, profile.metrics), logged.latest()
+    missing = None if profile.built_in else missing_return_text(logged, profile.metrics, run.name)
+    latest = logged.latest()
     described = [
         {
             "name": name,
@@ -226,7 +227,7 @@ def _described(run: RunDir) -> dict[str, Any]:
         "name": run.name,
         "return_tag": None if missing else logged.index.return_tag,
         "window": logged.window(),
-        "problem": missing and f"{missing[0].rstrip('.')}. Choose with `rlaunch curves {run.name} {missing[1]}`",
+        "problem": missing,
         "curves": described,
     }
 
@@ -239,7 +240,9 @@ def curves(
     pattern: Annotated[
         str | None, typer.Option(metavar="REGEX", help="Read the return from printed lines, by `step` and `value`.")
     ] = None,
-    window: Annotated[int | None, typer.Option(metavar="N", help="Show the mean of the last N values.")] = None,
+    window: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10_000, help="Show the mean of the last N values.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """List what runs or sweeps have logged, or choose their return, also after they have ended.
