@@ -244,6 +244,8 @@ def _carry_out(invocation: Invocation, host: Host) -> NoReturn:
         _show_status(host, call.arguments["run"], invocation.get("as_json"))
     if name == "wait" and is_remembered:
         _wait(host, call)
+    if name == "restart" and is_remembered:
+        _mention_edits(host, call.arguments["run"])
     status = host.carry_out(call, with_input=name == "clean")
     if name in _CHANGE_RUNS and host.record().runs:
         with suppress(UserError):
@@ -257,6 +259,17 @@ def _show_status(host: Host, name: str, as_json: bool) -> None:
         status = host.seen_from_here(status)
         output.print_json(status) if as_json else output.console().print(run_view(status))
         raise typer.Exit
+
+
+def _mention_edits(host: Host, name: str) -> None:
+    """They are not sent, since other runs may share the run's folder there, and the user may have edited that."""
+    with suppress(UserError):
+        parcels = host.ask(requests.InputsOf([name]), requests.Inputs).parcels
+        if parcels and transfer.source_of(parcels).is_edited():
+            output.note(
+                f"Your edits on this machine do not reach {name}, which restarts with its code on {host.name}. "
+                f"To run them: rlaunch rerun {Remote(host, name)} --latest-code"
+            )
 
 
 def _wait(host: Host, call: requests.Call) -> NoReturn:
@@ -296,9 +309,7 @@ def _sweep_work(arguments: dict[str, Any]) -> Work | None:
                 return None
             raise
     changes = arguments["flags"].overrides(env_id=arguments["env_id"], seed=arguments["seed"])
-    wanted = sweep_command.wanted_sweep(
-        words, changes, arguments["space"], arguments["metric"], None, arguments["after"]
-    )
+    wanted = sweep_command.wanted_sweep(words, changes, arguments["space"], arguments["metric"], None)
     return Work(wanted.samples(), file, "words")
 
 

@@ -18,7 +18,7 @@ from rlaunch.config.binding import fold
 from rlaunch.config.schema import Profile
 from rlaunch.launch.plan import snapshot_of, workload_of
 from rlaunch.launch.snapshot.listing import tracked_files
-from rlaunch.launch.snapshot.record import Code, digest_of, hash_of
+from rlaunch.launch.snapshot.record import Code, Snapshot, digest_of, hash_of
 from rlaunch.runs import home
 from rlaunch.runs.files import Record
 from rlaunch.runs.records import Outcome
@@ -50,7 +50,12 @@ class Source(Struct, frozen=True):
 
     cwd: str
     profiles: list[Profile]
+    code: str | None = None  # the digest that it had then
     format: int = 1
+
+    def is_edited(self) -> bool:
+        snapshot = _snapshot(self.profiles, self.cwd)
+        return snapshot is not None and snapshot.code.digest != self.code
 
 
 def _source_record(digest: str) -> Record[Source]:
@@ -66,7 +71,7 @@ def source_of(digests: Sequence[str]) -> Source:
         raise UserError(f"--latest-code: these runs came from {some(folders)}. Name those of one folder at a time.")
     if not os.path.isdir(folders[0]):
         raise UserError(f"{folders[0]}, where that code came from, is gone. Leave out --latest-code.")
-    return Source(folders[0], [profile for source in sources for profile in source.profiles])
+    return Source(folders[0], [profile for source in sources for profile in source.profiles], sources[0].code)
 
 
 def _named_by(profile: Profile, cwd: Path) -> Iterator[Path]:
@@ -109,10 +114,14 @@ def _within_limits(paths: list[Path], tell: Tell) -> Iterator[Path]:
         )
 
 
-def _with_own_python(profile: Profile) -> Profile:
-    """The interpreters that it names are the host's. This shell's knows which libraries are the user's own."""
-    processes = {name: replace(process, python=None) for name, process in profile.processes.items()}
-    return replace(profile, python=None, processes=processes)
+def _snapshot(profiles: Sequence[Profile], cwd: str) -> Snapshot | None:
+    """The interpreters that they name are the host's. This shell's knows which libraries are the user's own."""
+
+    def with_own_python(profile: Profile) -> Profile:
+        processes = {name: replace(process, python=None) for name, process in profile.processes.items()}
+        return replace(profile, python=None, processes=processes)
+
+    return snapshot_of([*map(with_own_python, profiles)], cwd, os.environ)
 
 
 def _copy_link(link: Path, place: Callable[[Path], Path], top: Path, tell: Tell) -> None:
@@ -128,7 +137,7 @@ def _copy_link(link: Path, place: Callable[[Path], Path], top: Path, tell: Tell)
 def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parcel:
     """The code that a run records, the files that its commands name, and whatever else git tracks."""
     here = Path(os.path.realpath(cwd))
-    snapshot = snapshot_of([*map(_with_own_python, profiles)], str(here), os.environ)
+    snapshot = _snapshot(profiles, str(here))
     code = snapshot.code if snapshot else None
     by_files = {tuple(_named_by(profile, here)): profile for profile in profiles}
     named = list(dict.fromkeys(path for files in by_files for path in files))
@@ -160,7 +169,7 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parce
     entries = sorted(Path(folder, name) for folder, folders, names in os.walk(into) for name in (*folders, *names))
     digest = digest_of((str(path.relative_to(into)), _content(path)) for path in entries)
     (record := _source_record(digest)).path.parent.mkdir(parents=True, exist_ok=True)
-    record.write(Source(str(here), list(by_files.values())))
+    record.write(Source(str(here), list(by_files.values()), code.digest if code else None))
     return Parcel(str(into), digest, str(here.relative_to(top)))
 
 

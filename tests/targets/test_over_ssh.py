@@ -51,7 +51,7 @@ def test_code_and_named_variables_go_to_the_host_and_results_come_back(cli, lab)
     assert not any(b"kept secret" in content for content in stored) and not any(lab.folder.rglob("made"))
     assert "step 3 return 30" in cli.run("logs", "far").stdout
 
-    cli.run("up", *flags, "--name", "near", "--seed", 2)
+    cli.run("up", *flags, "--name", "near", "--seed", 2, env={"UNNAMED": None})
     cli.until(lambda status: status["state"] == "finished", "near")
     copy = cli.json("fetch")[0]
     assert copy["name"] == "lab1:far"
@@ -59,7 +59,9 @@ def test_code_and_named_variables_go_to_the_host_and_results_come_back(cli, lab)
     assert sorted(setting["runs"]) == ["lab1:far", "near"], "the same code and settings pool, wherever they ran"
 
     cli.write("helper.py", "VALUE = 'later'")
-    cli.run("resume", "far", env={"NAMED": "renewed"})
+    fetched = [path for path in (cli.home / "hosts").rglob("*") if path.is_file()]
+    assert [path.name for path in fetched if b"sent secret" in path.read_bytes()] == ["job.log"], "it printed it"
+    cli.run("resume", "far", "--steps", 9, env={"NAMED": "renewed"})
     again = eventually(lambda: printed(lab["lab1"], "far")[1:])[0]
     assert (again["helper"], again["environ"][0]) == ("edited", "renewed")
     lab["lab1"].cli.until(lambda status: status["state"] == "finished", "far")
@@ -68,6 +70,10 @@ def test_code_and_named_variables_go_to_the_host_and_results_come_back(cli, lab)
 
     cli.run("up", *flags, "--host", "lab1", "--name", "far")
     assert eventually(lambda: printed(lab["lab1"], "far"))[0]["helper"] == "later"
+    cli.write("helper.py", "VALUE = 'mended'")
+    cli.run("rerun", "far", "--latest-code", "--name", "again", cwd=cli.home)
+    assert eventually(lambda: printed(lab["lab1"], "again"))[0]["helper"] == "mended", "from the folder of its code"
+    assert "+VALUE = 'mended'" in cli.json("diff", "near", "again")["files"]["helper.py"]
     assert len(cli.json("compare", "far", "near")["groups"]) == 2, "it is fetched anew, and has other code"
     assert (cli.home / "hosts/lab1/runs/far.1/metrics.jsonl").exists(), "the results of the first `far` are kept"
 

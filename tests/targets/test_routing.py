@@ -41,6 +41,9 @@ def typed(far, ended_run, monkeypatch):
     [
         ("logs ppo actor -n 0", {"run": "ppo", "process": "actor", "lines": 0}),
         ("logs", {"run": "ppo"}),
+        ("restart ppo actor", {"run": "ppo", "names": ["actor"]}),
+        ("stop far:ppo a b", {"run": "ppo", "names": ["a", "b"]}),
+        ("diff ppo far:old", {"first": "ppo", "second": "old"}),
         ("label far:ppo a b", {"run": "ppo", "texts": ["a", "b"]}),
         ("down --host far far:other", {"run": "other"}),
         ("clean ppo far:old --yes", {"runs": ["ppo", "old"], "yes": True}),
@@ -52,7 +55,7 @@ def test_a_command_arrives_as_its_arguments(far, typed, words, arguments):
     assert typed(*words.split()).exit_code == 0
     call = far.got("call")
     assert (call["command"], call["arguments"]) == (words.split()[0], arguments)
-    assert call["outlives_link"] == (call["command"] in ("label", "down", "clean"))
+    assert call["outlives_link"] == (call["command"] in ("label", "down", "clean", "restart", "stop"))
     values = serving.typed_arguments(command(call["command"]), call["arguments"])
     assert {name: values[name] for name in arguments} == {
         k: Path(v) if k == "path" else v for k, v in arguments.items()

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from rlaunch.common.errors import RunError
+from rlaunch.common.errors import RunError, UserError
 from rlaunch.config import load
 from rlaunch.config.command import command_profile
 from rlaunch.runs import home
@@ -61,6 +61,19 @@ def test_source_tracked_and_named_files_are_sent_but_no_secret_or_large_one(far,
     write(here, {"level.txt": "edited"})
     assert sent(far, here, "python", "train.py", "--data=named.csv")[0] != folder
     assert (folder / "level.txt").read_text() == ""
+
+
+def test_the_folder_of_sent_code_is_known_here(far, here, tmp_path, monkeypatch):
+    write(tmp_path, {"project/train.py": "", "other/train.py": "other"})
+    first = sent(far, here, "python", "train.py")[0].name
+    monkeypatch.chdir(tmp_path / "other")
+    second = sent(far, here, "python", "train.py")[0].name
+    assert transfer.source_of([first]).cwd == str(here) and not transfer.source_of([first]).is_edited()
+    write(here, {"train.py": "edited"})
+    assert transfer.source_of([first]).is_edited()
+    for digests, problem in (([first, second], "one folder at a time"), (["unknown"], "not known")):
+        with pytest.raises(UserError, match=problem):
+            transfer.source_of(digests)
 
 
 def test_links_lead_where_they_led(far, here, tmp_path):
