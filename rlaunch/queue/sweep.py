@@ -503,12 +503,6 @@ def goal_of(name: str) -> tuple[str, bool] | None:
     return None
 
 
-def minimizes(runs: Sequence[RunDir]) -> bool:
-    """Whether they all belong to sweeps in which the lowest value is the best."""
-    goals = [goal_of(name) if name else None for name in set(map(sweep_of, runs))]
-    return bool(goals) and all(goal and goal[1] for goal in goals)
-
-
 def _differences(values: Sequence[Any], key: str = "") -> Iterator[tuple[str, Sequence[Any]]]:
     """Each dotted key under which the profiles, or these parts of them, are not all equal."""
     if key.startswith("vars._") or all(value == values[0] for value in values):

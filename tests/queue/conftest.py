@@ -12,6 +12,7 @@ class Driver:
         folder.mkdir()
         (folder / "nvidia-smi").write_text(
             f"#!/bin/sh\ncd '{folder}'\ncase $1 in --query-gpu=name) sed 's/.*/NVIDIA A100/' cards;;\n"
+            "--query-gpu=uuid,*) sed 's/^[0-9]*, \\([^,]*\\),.*/\\1, 24564, Disabled/' cards;;\n"
             "--query-gpu=*) cat cards;; --query-compute-apps=*) cat apps;; esac\n"
         )
         (folder / "nvidia-smi").chmod(0o755)

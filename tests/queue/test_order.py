@@ -1,6 +1,7 @@
 """Who may start, and on which GPUs."""
 
 import os
+import tempfile
 from collections import Counter
 
 import pytest
@@ -11,9 +12,12 @@ from msgspec.structs import replace
 from rlaunch.common.errors import UserError
 from rlaunch.config.command import command_profile
 from rlaunch.config.load import parse_assignment
+from rlaunch.launch import start
 from rlaunch.launch.memory import GIB
+from rlaunch.machine import gpus
 from rlaunch.machine.gpus import Card
-from rlaunch.queue.line import Entry, turns
+from rlaunch.queue import control
+from rlaunch.queue.line import Entry, Queue, turns
 from rlaunch.queue.room import Claim, Needs, Room, needs_of
 
 IDLE = "4, 0, Default, Disabled"
@@ -93,6 +97,67 @@ def test_the_drivers_report_decides_which_gpu_is_free(driver, first, reason):
     driver.show(first, IDLE)
     assert room().fit_gpus(needs("gpus=auto"), []).gpus == ["1" if reason else "0"]
     assert room().fit_gpus(needs("gpus=auto:2"), []).lacks == ([f"2 GPUs (GPU 0 {reason})"] if reason else [])
+
+
+@pytest.mark.parametrize(
+    ("used", "program", "reason"),
+    [
+        (2900, "4242, 258, /usr/libexec/gnome-remote-desktop-daemon", None),
+        (900, "4242, 600, /opt/google/chrome/chrome --type=gpu-process --flags=a,b", None),
+        (9000, "4242, 258, /usr/bin/kwin_wayland", "has 9,000 MiB in use"),
+        (400, "4242, 300, /home/a/venv/bin/python3", "is used by process 4242"),
+        (3000, "4242, 2500, ./solver", "is used by process 4242"),
+        (400, "4242, [N/A], [Not Found]", "is used by process 4242"),
+    ],
+)
+def test_a_desktop_does_not_make_a_card_busy(driver, used, program, reason):
+    driver.show(f"{used}, 1, Default, [N/A]", apps=[(0, program)])
+    assert room().fit_gpus(needs("gpus=auto"), []).lacks == ([f"1 GPU (GPU 0 {reason})"] if reason else [])
+
+
+def test_a_mask_from_the_shell_holds_its_gpus_unless_it_is_the_users_whole_range(driver):
+    pinned, everything = Claim(name="a", masked=["0"]), Claim(name="a", masked=["0", "1"])
+    assert room(pinned).fit_gpus(needs("gpus=auto"), [pinned]) == ([], ["1"])
+    assert room(pinned).fit_gpus(needs("gpus=auto", CUDA_VISIBLE_DEVICES="0"), [pinned]).lacks
+    assert room(everything).fit_gpus(needs("gpus=auto"), [everything]) == ([], ["0"])
+
+
+def test_warnings_are_no_gpus_and_an_unknown_count_is_not_zero(driver):
+    program = driver.folder / "nvidia-smi"
+    program.write_text(program.read_text() + "echo 'WARNING: infoROM is corrupted at gpu 0000:3B:00.0'")
+    assert gpus.known_gpus({}) == ["0", "1"] and len(gpus.driver_report()) == 2
+    program.write_text("#!/bin/sh\nexit 9")
+    assert gpus.known_gpus({}) is None and gpus.known_gpus({gpus.MASK: ""}) == []
+
+
+def test_numbers_in_a_mask_mean_the_cards_that_nvidia_smi_shows():
+    for environ, dealt in (
+        ({}, ["1"]),
+        ({gpus.MASK: "0,1"}, ["1"]),
+        ({gpus.MASK: "1"}, None),
+        ({gpus.ORDER: "FASTEST_FIRST"}, ["1"]),
+    ):
+        assert gpus.with_mask(environ, dealt) == {gpus.MASK: "1", gpus.ORDER: "PCI_BUS_ID"}
+    own = {gpus.MASK: "1", gpus.ORDER: "FASTEST_FIRST"}
+    assert gpus.with_mask(own, None) == own and gpus.with_mask({}, None) == {}
+
+
+def test_a_run_that_waits_for_another_or_has_a_problem_holds_no_room():
+    line = [replace(entry("a", cores=4), after="x"), replace(entry("b", cores=4), problem="No disk."), entry("c")]
+    assert waits(line, room()) == ["x to finish", "another try: No disk.", None]
+
+
+def test_the_queue_names_a_full_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLAUNCH_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    start.up(start.Request(command_profile(["true"]), "a", mode="nohup"), hold=True)
+    with Queue().changing() as line:
+        line.append(entry("a"))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
+    assert (
+        control.read_queue_status().waiting[0].waits_for
+        == f"space on the disk that holds {Queue().path}, which is full"
+    )
 
 
 def test_a_gpu_is_shared_by_the_stated_number_of_our_own_runs(driver):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -97,6 +98,27 @@ def test_the_same_command_starts_anew_once_a_bug_that_failed_every_run_is_fixed(
     cli.write("job.sh", "echo 1 2")
     done = cli.run(*command)
     assert "this is a new sweep" in done.stderr and "Its command: sh job.sh 'a b' 7" in done.stdout
+
+
+def test_a_rerun_with_the_fix_takes_the_place_of_the_run_that_failed_and_the_lowest_is_best(cli):
+    cli.write("job.sh", "[ $1 = 1 ] && exit 3; echo 1 $1")
+    flags = [
+        "--name",
+        "s",
+        "--grid",
+        "vars.x=1,2",
+        "--minimize",
+        "--parallel",
+        2,
+        "--set",
+        f"metrics.pattern={PATTERN}",
+    ]
+    cli.refused("sweep", *flags, "--", "sh", "job.sh", "{vars.x}", code=1)
+    cli.write("job.sh", "echo 1 $1")
+    cli.run("rerun", "s-1", "--latest-code", "--name", "again", "--queue")
+    assert (status := cli.json("wait", "s"))["state"] == "finished" and status["finished"] == 2
+    assert re.search(r"again .*x=1", cli.run("status", "s", env={"COLUMNS": "200"}).stdout)
+    assert "Taking again, the run with the lowest return" in cli.run("eval", "s", code=None).stderr
 
 
 def test_a_sweep_goes_on_after_a_shutdown_but_not_after_down(cli):
