@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from rlaunch.keeper.process_tree import find_programs
 from rlaunch.runs import home
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.runs.marks import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
@@ -54,15 +55,13 @@ def timed(action: Callable[..., object], *arguments: Any, **options: Any) -> flo
 def processes_of(run: RunDir) -> dict[str, list[psutil.Process]]:
     """All of a run's processes by name. The keeper, supervisors, tmux and overview are `launcher`."""
     run_id, found = run.manifest().id, dict[str, list[psutil.Process]]()
-    # A keeper that started before its run has no mark to be seen, and neither have the supervisors forked from it.
-    recorded = [record.supervisor for record in run.records().values()]
-    recorded += [keeper.identity] if (keeper := run.keeper.read()) else []
-    keeping = {identity.pid for identity in recorded if identity.is_alive()}
+    for name, record in run.records().items():
+        for identity in find_programs(run_id, [name], [record.program]):
+            with suppress(psutil.NoSuchProcess):
+                found.setdefault(name, []).append(psutil.Process(identity.pid))
+    programs = {process.pid for group in found.values() for process in group}
     for process in psutil.process_iter(["environ"]):
-        environ = process.info["environ"] or {}
-        if environ.get(RUN_MARK) == run_id:
-            found.setdefault(environ[PROCESS_MARK], []).append(process)
-        elif environ.get(KEEPER_MARK) == str(run.path) or process.pid in keeping:
+        if (process.info["environ"] or {}).get(KEEPER_MARK) == str(run.path) and process.pid not in programs:
             found.setdefault("launcher", []).append(process)
     return found
 

@@ -1,7 +1,6 @@
 """What agents and environments exchange: the spaces, a batch's step, and a finished episode."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -45,6 +44,14 @@ class Part:
         return f"{sides(self.shape)} {self.kind} of {content}{' a cell' * (self.symbols > 2)}"
 
 
+def random_legal(random: np.random.Generator, masks: Array, choices: tuple[int, ...]) -> Array:
+    """An action for each row of `masks`. `choices` is empty for `Discrete` actions."""
+    scores = masks + random.random(masks.shape)
+    if not choices:
+        return scores.argmax(1)
+    return np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(choices)[:-1], 1)], 1)
+
+
 @dataclass(frozen=True)
 class Spaces:
     """What an agent sees and does.
@@ -65,6 +72,7 @@ class Spaces:
     action_kind: ActionKind = "discrete"
     choices: tuple[int, ...] = ()
     parts: tuple[Part, ...] = ()
+    masked: bool = False  # whether an observation's last `actions` numbers are 1 for each legal choice, and else 0
 
     @property
     def is_image(self) -> bool:
@@ -83,8 +91,10 @@ class Spaces:
             "multi_binary": count_of(self.actions, "on-or-off action"),
         }[self.action_kind]
 
-    def random_actions(self, random: np.random.Generator, count: int) -> Array:
-        """`[count, *action_shape]`, uniformly."""
+    def random_actions(self, random: np.random.Generator, count: int, observations: Array | None = None) -> Array:
+        """`[count, *action_shape]`, uniformly from those that are legal after `observations`."""
+        if self.masked and observations is not None:
+            return random_legal(random, observations[:, -self.actions :], self.choices)
         shape = (count, *self.action_shape)
         if self.action_kind == "box":
             return random.uniform(-1, 1, shape).astype(np.float32)
@@ -131,8 +141,8 @@ class ActionSpace:
     def native(self, actions: Any) -> Any:
         """A batch of an agent's actions as the environment's `step` takes each of them."""
         if self.kind == "discrete":
-            start = int(self.low[0])
-            return [int(action) + start for action in actions]
+            chosen = np.asarray(actions, int)
+            return (chosen + int(self.low[0]) if self.low[0] else chosen).tolist()
         scale, offset, low, high = self.mapping
         values = np.minimum(np.maximum(np.asarray(actions).reshape(-1, len(low)) * scale + offset, low), high)
         if not self.dtype.startswith("float"):
@@ -158,4 +168,4 @@ class Step(NamedTuple):
     terminated: Array
     truncated: Array
     episodes: list[Episode]
-    final_observations: Mapping[int, Array] = {}  # by slot, the last one of each episode that was truncated
+    final_observations: dict[int, Array] = {}  # by slot, the last one of each episode that was truncated

@@ -1,5 +1,6 @@
 """The batch of environments that an agent is trained on, and the interface of each one in it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -90,6 +91,8 @@ class Env:
     """
 
     metrics: tuple[str, ...] = ()  # the keys of its episodes' `facts`
+    episode_steps: int | None = None  # the environment's own time limit
+    batch_multiple = 1  # how many environments are stepped together, whether or not the batch has use for them
 
     def __init__(
         self,
@@ -108,52 +111,83 @@ class Env:
         self.action_space = own = envs[0].action_space or ActionSpace.discrete(envs[0].actions)
         choices = own.choices if own.kind == "multi_discrete" else ()
         self.spaces = Spaces(
-            self.observations.shape[1:], own.outputs, own.kind, choices, observer.parts if observer else ()
-        )
-        self._scores = [0.0] * len(envs)
-        self._lengths = [0] * len(envs)
-        self._first_cuts = [0] * len(envs)
+            self.observations.shape[1:], own.outputs, own.kind, choices, observer.parts if observer else (),
+            masked=bool(observer and observer.mask),
+        )  # fmt: skip
+        self._scores, self._time = np.zeros(len(envs)), 0
+        # By slot, the time at which its episode began, and that at which it is to be truncated.
+        self._began, self._cuts = [0] * len(envs), [max_steps or math.inf] * len(envs)
+        self._next_cut, self._staggered = self._cuts[0], set[int]()
 
     def stagger(self, steps: int) -> None:
         """Cuts first episodes off at even spaces within `steps`, and reports no score for those.
 
         Episodes of one length would otherwise stay in step, and each batch would show one part of them.
         """
-        self._first_cuts = [steps * slot // len(self.envs) for slot in range(len(self.envs))]
+        for slot in range(len(self.envs)):
+            if 0 < (cut := self._time + steps * slot // len(self.envs)) < self._cuts[slot]:
+                self._cuts[slot] = cut
+                self._staggered.add(slot)
+        self._next_cut = min(self._cuts)
+
+    def _advance(self, actions: Any) -> tuple[Any, Any, Any, Any]:
+        """Steps every environment, and writes its frame into the stack.
+
+        By slot: the rewards, and whether it terminated, whether it was truncated, and whether it lost a life.
+        """
+        frames, rewards, terminated, truncated = zip(*_stepped(self.envs, actions), strict=True)
+        for slot, frame in enumerate(frames):
+            self._stack[slot, ..., -self._width :] = frame
+        return rewards, terminated, truncated, [env.lost_life for env in self.envs]
 
     def step(self, actions: Sequence[Any] | Array) -> Step:
         """`actions` are `[batch, *spaces.action_shape]`."""
         count, stack = len(self.envs), self._stack
-        rewards = np.empty(count, np.float32)
-        terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
-        episodes, finals = [], {}
         if self.frames > 1:
             drop_oldest_frame(stack, self._width)
-        for slot, (frame, reward, over, cut_short) in enumerate(_stepped(self.envs, self.action_space.native(actions))):
-            env = self.envs[slot]
-            stack[slot, ..., -self._width :] = frame
-            rewards[slot] = reward
-            self._scores[slot] += reward
-            self._lengths[slot] += 1
-            is_whole = over or cut_short or self._lengths[slot] == self._max_steps
-            if is_whole or self._lengths[slot] == self._first_cuts[slot]:
-                terminated[slot], truncated[slot] = over, not over
-                if is_whole:
-                    episodes.append(Episode(slot, self.score(slot), self._lengths[slot], env.facts()))
-                self._scores[slot], self._lengths[slot], self._first_cuts[slot] = 0.0, 0, 0
-                if not over:
-                    final = stack[slot, None].copy()
-                    finals[slot] = (self._augment(final) if self._augment else final)[0]
-                stack[slot] = np.tile(env.reset(), self.frames)
-            elif env.lost_life:
-                terminated[slot] = True
-        self.observations = self._augment(stack) if self._augment else stack
-        return Step(self.observations, rewards, terminated, truncated, episodes, finals)
+        given, over, cut_short, lost_life = self._advance(self.action_space.native(actions))
+        rewards = np.array(given, float)
+        self._scores += rewards
+        self._time += 1
+        step = Step(stack, rewards.astype(np.float32), np.zeros(count, bool), np.zeros(count, bool), [], {})
+        if self._time >= self._next_cut or any(over) or any(cut_short) or any(lost_life):
+            for slot in range(count):
+                if over[slot] or cut_short[slot] or self._time >= self._cuts[slot]:
+                    self._end_episode(step, slot, over[slot], cut_short[slot])
+                elif lost_life and lost_life[slot]:
+                    step.terminated[slot] = True
+            self._next_cut = min(self._cuts)
+        if self._augment:
+            step = step._replace(observations=self._augment(stack))
+        self.observations = step.observations
+        return step
+
+    def _end_episode(self, step: Step, slot: int, over: bool, cut_short: bool) -> None:
+        env = self.envs[slot]
+        (step.terminated if over else step.truncated)[slot] = True
+        if over or cut_short or slot not in self._staggered:
+            step.episodes.append(Episode(slot, self.score(slot), self._time - self._began[slot], env.facts()))
+        self._staggered.discard(slot)
+        self._scores[slot], self._began[slot] = 0, self._time
+        self._cuts[slot] = self._time + (self._max_steps or math.inf)
+        if not over:
+            final = self._stack[slot, None].copy()
+            step.final_observations[slot] = (self._augment(final) if self._augment else final)[0]
+        first = env.reset()
+        self._stack[slot] = np.tile(first, self.frames) if self.frames > 1 else first
+
+    def random_actions(self, random: np.random.Generator) -> Array:
+        """A legal action for each environment."""
+        return self.spaces.random_actions(random, len(self.envs), self.observations)
+
+    def reward_threshold(self, play: Iterator[object]) -> float | None:
+        """The return at which the task counts as solved. `play` steps this batch, in case that is needed."""
+        return None
 
     def score(self, slot: int) -> float:
         """The return so far of the episode that is under way."""
         own = self.envs[slot].own_return()
-        return self._scores[slot] if own is None else own
+        return float(self._scores[slot]) if own is None else own
 
     def wrapper_state(self) -> dict[str, Any]:
         """What wrappers such as `NormalizeObservation` have learned, as plain values for `make_env(state=...)`."""

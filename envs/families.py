@@ -34,7 +34,7 @@ _VECTOR_ID = re.compile(
     r"|rlaunch/(?:DelayedWalk|FourRooms|Recall))(?:-v\d+)?",
     re.IGNORECASE,
 )
-_GYM_KEYS = ("options", "wrappers", "observations", "returns")
+_GYM_KEYS = ("options", "wrappers", "observations", "returns", "action_masks")
 _FAMILY_KEYS = (*_GYM_KEYS, "atari", "atari_rows", "mario", "procgen")
 
 
@@ -113,7 +113,7 @@ def _minigrid_task(env_id: str) -> str | None:
     return f"minigrid:{match[1]}" if match else None
 
 
-_GYM_BATCH, _GYM_ENV = "rlaunch.envs.gym:GymEnv", "rlaunch.envs.gym:make_gymnasium_env"
+_GYM_BATCH, _GYM_ENV = "rlaunch.envs.gym_batch:make_batch", "rlaunch.envs.gym_batch:make_gymnasium_env"
 # Gymnasium takes any id, so it comes last.
 FAMILIES = (
     Family(
@@ -144,6 +144,11 @@ FAMILIES = (
     Family(
         name="minigrid", parse=_minigrid_task, make_batch="rlaunch.envs.minigrid:make_batch", make_gymnasium=_GYM_ENV,
         keys=_GYM_KEYS, packages=("minigrid", "gymnasium"), extra="minigrid",
+    ),
+    Family(
+        name="envpool", parse=lambda env_id: env_id if env_id.startswith("envpool:") else None, keys=_GYM_KEYS,
+        make_batch=_GYM_BATCH, make_gymnasium=_GYM_ENV, packages=("envpool", "gymnasium"), extra="procgen",
+        process_bytes=480 * MIB,
     ),
     Family(
         name="gymnasium", parse=str, make_batch=_GYM_BATCH, make_gymnasium=_GYM_ENV, keys=_GYM_KEYS,

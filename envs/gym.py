@@ -1,12 +1,10 @@
-"""Gymnasium environments, and those of the `gym` package before it: making them, and stepping them in a batch."""
+"""Making a Gymnasium environment from an id or a factory, or one of the `gym` package behind its interface."""
 
 import importlib
 import inspect
-import os
 import sys
-from collections.abc import Callable, Sequence
-from ctypes.util import find_library
-from functools import cache, partial
+import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,15 +13,10 @@ import numpy as np
 from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.references import import_object
 from rlaunch.envs import families, gym_spaces, protocols, tasks
-from rlaunch.envs.base import Array
-from rlaunch.envs.batch import Env, Game
-from rlaunch.envs.observations import GridReader, ImageReader
 from rlaunch.envs.settings import EnvSettings
-from rlaunch.envs.wrappers import AfterStep, OwnRewards, WrapperState, layers, own_reward_layer
+from rlaunch.envs.wrappers import OwnRewards, own_reward_layer
 
 tasks.register()
-
-_PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.arange(256) > 0)[:, None]
 
 
 def _takes_seed(env: Any) -> bool:
@@ -38,11 +31,11 @@ def _is_old_env(env: object) -> bool:
     return not isinstance(env, gymnasium.Wrapper) and not _takes_seed(env)
 
 
-def _has_info(result: Any) -> bool:
+def has_info(result: Any) -> bool:
     return isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
 
 
-def _mixed_interface(symptom: str) -> UserError:
+def mixed_interface(symptom: str) -> UserError:
     return UserError(
         f"This environment's {symptom}, as in the old gym package before version 0.26, but it is declared or wrapped "
         "as a newer one. Let `reset` return (observation, info) and `step` return (observation, reward, terminated, "
@@ -78,7 +71,7 @@ class OldGymEnv(gymnasium.Env[Any, Any]):
         if seed is not None and not self._takes_seed and hasattr(self.env, "seed"):
             self.env.seed(seed)
         result = self.env.reset(seed=seed) if self._takes_seed and seed is not None else self.env.reset()
-        return result if _has_info(result) else (result, {})
+        return result if has_info(result) else (result, {})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         result = self.env.step(action)
@@ -121,26 +114,46 @@ def named_factory(env_id: str) -> Any:
     return None if name in gymnasium.registry else getattr(module, name, None)
 
 
+def _envpool_factory(task: str) -> Any:
+    envpool = importlib.import_module("envpool")
+    if task not in envpool.list_all_envs():
+        raise UserError(f"envpool has no task '{task}'. {suggest(task, envpool.list_all_envs())}")
+
+    def make(num_envs: int = 1, seed: int = 0, **options: Any) -> Any:
+        seeds = np.random.SeedSequence(seed).generate_state(num_envs) % 2**31
+        warnings.filterwarnings("ignore", ".*precision lowered by casting")  # of envpool's own bounds
+        return envpool.make_gymnasium(task, num_envs=num_envs, seed=seeds.tolist(), **{"num_threads": 1} | options)
+
+    return make
+
+
 def _factory(env_id: str) -> Any:
     """What makes `Id`, `module:Id` for an id that the module registers, or `module:factory`."""
     module_name, _, name = env_id.rpartition(":")
+    if module_name == "envpool":
+        return _envpool_factory(name)
     if module_name:
         if (factory := named_factory(env_id)) is not None:
             return factory
         if _old_gym_registers(name) and (module_name == "gym" or name not in gymnasium.registry):
             return partial(sys.modules["gym"].make, name)
-    return partial(gymnasium.make, _registered(name, env_id), disable_env_checker=True)
+    spec = gymnasium.registry.get(name := _registered(name, env_id))
+    if spec and spec.entry_point is None:
+        return partial(gymnasium.make_vec, name)
+    return partial(gymnasium.make, name, disable_env_checker=True)
+
+
+def is_vector(env: Any) -> bool:
+    """One of Gymnasium's vector environments, or a pool of envpool's, which is one too."""
+    return isinstance(env, gymnasium.vector.VectorEnv)
 
 
 def _unfit(env: Any) -> str | None:
     """What `env` is, if it is no environment for one agent."""
     name, classes = type(env).__name__, {kind.__name__ for kind in type(env).__mro__}
     actions = getattr(env, "action_space", None)
-    if classes & {"VectorEnv", "VecEnv"} or (hasattr(env, "num_envs") and hasattr(env, "single_action_space")):
-        return (
-            f"a vector environment ({name}). Name one that gives a single environment: "
-            "rlaunch steps env.batch copies of it in each worker."
-        )
+    if "VecEnv" in classes or (hasattr(env, "single_action_space") and not is_vector(env)):
+        return f"a vector environment ({name}) that is not Gymnasium's. Name one that is, or a single environment."
     if classes & {"AECEnv", "ParallelEnv", "MultiAgentEnv"} or callable(actions) or isinstance(actions, dict | list):
         return (
             f"a multi-agent environment ({name}). The built-in agents control one agent: "
@@ -171,11 +184,15 @@ def _call(what: str, key: str, function: Any, *arguments: Any, **keywords: Any) 
         raise UserError(f"{what} lacks a package. {error}") from None
     except gymnasium.error.Error as error:
         raise UserError(f"Gymnasium cannot make '{what}': {error}") from None
-    return OldGymEnv(env) if not _unfit(env) and _is_old_env(env) else env
+    return OldGymEnv(env) if not (_unfit(env) or is_vector(env)) and _is_old_env(env) else env
 
 
-def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
-    make = partial(_call, env_id, "env.options", _factory(env_id))
+def _create(env_id: str, options: dict[str, Any], render: bool, count: int, seed: int) -> Any:
+    factory = _factory(env_id)
+    takes = inspect.signature(factory).parameters if callable(factory) else {}
+    if size := next((name for name in ("num_envs", "n_envs") if name in takes), None):
+        options = {size: count} | ({"seed": seed % 2**31} if "seed" in takes else {}) | options
+    make = partial(_call, env_id, "env.options", factory)
     env = make(**options)
     modes = (getattr(env, "metadata", None) or {}).get("render_modes") or ()
     if not render or getattr(env, "render_mode", None) is not None or "rgb_array" not in modes:
@@ -183,15 +200,22 @@ def _create(env_id: str, options: dict[str, Any], render: bool) -> Any:
     try:
         drawing = make(**options | {"render_mode": "rgb_array"})
     except (TypeError, UserError):  # a factory need not take `render_mode`
-        getattr(env, "unwrapped", env).render_mode = "rgb_array"
+        bare = getattr(env, "unwrapped", env)
+        for one in (bare, *(bare.envs if isinstance(bare, gymnasium.vector.SyncVectorEnv) else ())):
+            getattr(one, "unwrapped", one).render_mode = "rgb_array"
         return env
     env.close()
     return drawing
 
 
-def _make(name: str, settings: EnvSettings, render: bool) -> tuple[Any, OwnRewards | None]:
-    """The environment inside its `env.wrappers`, and the task's own rewards where wrappers may change them."""
-    env, maker, own = _create(name, settings.options, render), settings.id, None
+def make_wrapped(
+    name: str, settings: EnvSettings, render: bool, count: int, seed: int
+) -> tuple[Any, OwnRewards | None]:
+    """The environment inside its `env.wrappers`, and the task's own rewards where wrappers may change them.
+
+    A factory of vector environments is asked for `count` of them, and given the `seed` if it takes one.
+    """
+    env, maker, own = _create(name, settings.options, render, count, seed), settings.id, None
     calls = settings.wrapper_calls()
     while True:
         # What is not yet one agent's environment has no rewards of its own, until a wrapper makes it one.
@@ -204,133 +228,14 @@ def _make(name: str, settings: EnvSettings, render: bool) -> tuple[Any, OwnRewar
         try:
             env, maker = _call(reference, "env.wrappers", import_object(reference), env, **keywords), reference
         except (AssertionError, TypeError):  # with which Gymnasium's wrappers refuse what is no gymnasium.Env
+            if is_vector(env):
+                raise UserError(
+                    f"'{maker}' gives a vector environment, which {reference} cannot wrap. "
+                    "Take its like from gymnasium.wrappers.vector, or wrap each environment in your factory."
+                ) from None
             if not unfit:
                 raise
             break
     if unfit:
         raise UserError(f"'{maker}' gives {unfit}")
     return env, own
-
-
-def make_gymnasium_env(name: str, settings: EnvSettings) -> Any:
-    """For the user's own loop. Its rewards add up to the return that rlaunch reports."""
-    env, own = _make(name, settings, render=False)
-    if own:
-        AfterStep(env, own.in_place_of_wrapped)
-    return env
-
-
-@cache
-def _choose_mujoco_renderer() -> None:
-    """MuJoCo's default needs a display. OSMesa comes first, since EGL is often installed without a driver."""
-    if sys.platform != "linux" or os.environ.get("MUJOCO_GL"):
-        return
-    if backend := next((name for name in ("OSMesa", "EGL") if find_library(name)), None):
-        os.environ["MUJOCO_GL"] = backend.lower()
-    elif not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        raise UserError(
-            "With no display, MuJoCo draws through OSMesa or EGL, and this machine has neither. "
-            "Run `sudo apt install libosmesa6` or `sudo dnf install mesa-libOSMesa`."
-        )
-
-
-def _only_number(value: Any) -> Any:
-    if np.size(value) != 1 or np.asarray(value).dtype == object:
-        raise UserError(
-            f"This environment's `step` gives {str(value)[:60]} where one number is due, as a multi-agent or "
-            "multi-objective one does. Add a wrapper to env.wrappers that gives one reward, and ends one episode."
-        )
-    return np.asarray(value).item()
-
-
-class GymGame(Game):
-    def __init__(
-        self, name: str, settings: EnvSettings, seed: int, render: bool, byte_grids: gym_spaces.ByteGrids | None
-    ) -> None:
-        env, self._own_rewards = _make(name, settings, render)
-        self.env = env
-        observations, actions = gym_spaces.converted(env.observation_space), gym_spaces.converted(env.action_space)
-        self.action_space = gym_spaces.action_space(actions, settings.id)
-        self.actions = self.action_space.outputs
-        stacks = (layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.FrameStackObservation))
-        is_stack = any(stack.observation_space == observations for stack in stacks)
-        self.observer = self._observer = gym_spaces.observer(observations, settings, is_stack, byte_grids)
-        self._seed: int | None = seed
-        # Some environments sample their own spaces, whose generators `reset` does not seed.
-        for space in (observations, actions):
-            space.seed(seed)
-
-    def reset(self) -> Array:
-        if self._own_rewards:
-            self._own_rewards.total = 0.0
-        result = self.env.reset(seed=self._seed)
-        if self._seed is not None:
-            if not _has_info(result):
-                raise _mixed_interface("`reset` gives no (observation, info) pair")
-            self._observer.check(result[0])
-        self.observation, self._seed = result[0], None
-        return self._observer.frame(self.observation)
-
-    def step(self, action: Any) -> tuple[Array, float, bool, bool]:
-        try:
-            self.observation, reward, terminated, truncated, _ = self.env.step(action)
-        except ValueError as error:
-            if "expected 5, got 4" in str(error):
-                raise _mixed_interface("`step` gives four values") from None
-            raise
-        try:
-            reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
-        except (TypeError, ValueError):
-            reward, terminated, truncated = map(_only_number, (reward, terminated, truncated))
-        return self._observer.frame(self.observation), reward, terminated, truncated
-
-    def own_return(self) -> float | None:
-        return self._own_rewards.total if self._own_rewards else None
-
-    def _observed_picture(self) -> Array:
-        for reader in self._observer.readers:
-            if isinstance(reader, ImageReader):
-                newest = reader.arranged(reader.pick(self.observation))[:, :, -1]
-                return newest if newest.shape[2] == 3 else newest.mean(axis=2).astype(np.uint8)
-            if isinstance(reader, GridReader) and reader.symbols:
-                cells = reader.read(reader.pick(self.observation))
-                return _PALETTE[cells @ (7 * np.arange(cells.shape[2]) + 1) % 256].astype(np.uint8)
-        raise UserError("This environment draws no picture: it needs the render mode 'rgb_array'.")
-
-    def render(self) -> Array:
-        if getattr(self.env, "render_mode", None) != "rgb_array":
-            return self._observed_picture()
-        if "mujoco" in sys.modules:
-            _choose_mujoco_renderer()
-        return np.asarray(self.env.render())
-
-    def frames_by_cell(self) -> list[list[Array | None]] | None:
-        for layer in layers(self.env):
-            if hasattr(type(layer), "observations_by_cell"):
-                rows = layer.observations_by_cell()
-                return [[None if seen is None else self._observer.frame(seen).copy() for seen in row] for row in rows]
-            if isinstance(layer, gymnasium.ObservationWrapper | gymnasium.wrappers.FrameStackObservation):
-                break  # the agent sees something else than the layers within this one give
-        return None
-
-    def close(self) -> None:
-        if hasattr(self.env, "close"):
-            self.env.close()
-
-
-class GymEnv(Env):
-    """A batch whose wrappers share what they learn, as one vector wrapper would."""
-
-    def __init__(
-        self, name: str, settings: EnvSettings, seeds: Sequence[int], augment: Callable[[Array], Array] | None, *,
-        render: bool, training: bool, state: dict[str, Any] | None, byte_grids: gym_spaces.ByteGrids | None = None,
-    ) -> None:  # fmt: skip
-        envs = [GymGame(name, settings, seed, render and slot == 0, byte_grids) for slot, seed in enumerate(seeds)]
-        self._wrappers = WrapperState([one.env for one in envs], state, training)
-        super().__init__(envs, settings.frames, settings.max_steps, augment)
-
-    def wrapper_state(self) -> dict[str, Any]:
-        return self._wrappers.read()
-
-    def wrapper_state_if_moved(self) -> dict[str, Any] | None:
-        return self._wrappers.read_if_due()

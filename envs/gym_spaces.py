@@ -1,5 +1,6 @@
 """What Gymnasium's spaces mean to an agent."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ from rlaunch.envs.observations import (
     GridReader,
     ImageReader,
     Key,
+    MaskReader,
     Observer,
     Reader,
     VectorReader,
 )
 from rlaunch.envs.settings import EnvSettings
+from rlaunch.envs.wrappers import MASK_NAMES
 
 # Below these sides, an array of floats is more likely a table of features than a map.
 MIN_PLANE_SIDE = {2: 16, 3: 5, 4: 5}
@@ -167,7 +170,26 @@ def _legacy_readers(space: Any, settings: EnvSettings) -> list[tuple[Key, Reader
     return [(key, _flat_reader(key, leaf)) for key, leaf in _leaves(space)]
 
 
-def observer(space: Any, settings: EnvSettings, is_stack: bool, byte_grids: ByteGrids | None) -> Observer:
+def _mask_reader(space: Any, actions: ActionSpace, has_mask_apart: bool) -> MaskReader | None:
+    within = next(((key, leaf) for key, leaf in _leaves(space) if key and key[-1] in MASK_NAMES and leaf.shape), None)
+    if not (within or has_mask_apart):
+        return None
+    if actions.kind not in ("discrete", "multi_discrete"):
+        raise UserError(
+            "This environment has an action mask, which the agents follow only for Discrete and MultiDiscrete "
+            "actions. Give it one of those spaces, or add `--set env.action_masks=false`."
+        )
+    if within and (math.prod(within[1].shape) == actions.outputs or not has_mask_apart):
+        return MaskReader(key=within[0], shape=within[1].shape, dtype=str(within[1].dtype), choices=actions.choices)
+    return MaskReader(
+        key=(MASK_NAMES[0],), shape=(actions.outputs,), dtype="bool", choices=actions.choices, is_apart=True
+    )
+
+
+def observer(
+    space: Any, actions: ActionSpace, settings: EnvSettings, *, is_stack: bool, has_mask_apart: bool,
+    byte_grids: ByteGrids | None,
+) -> Observer:  # fmt: skip
     """`is_stack` says that the first axis of every array counts frames."""
     if settings.observations == "legacy":
         found = _legacy_readers(space, settings)
@@ -180,4 +202,6 @@ def observer(space: Any, settings: EnvSettings, is_stack: bool, byte_grids: Byte
             f"'{settings.id}' has the observation space {space}, which holds no array or number. "
             "Add a wrapper to env.wrappers that turns it into one."
         )
+    if settings.action_masks and (mask := _mask_reader(space, actions, has_mask_apart)):
+        readers = [*(reader for reader in readers if mask.is_apart or reader.key != mask.key), mask]
     return Observer(readers, [Reader(key=key, shape=()) for key, reader in found if reader is None])

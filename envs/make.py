@@ -1,18 +1,23 @@
 """From a profile's `env` section to a batch of environments, and a survey of what the agent will see of them."""
 
+import itertools
+import math
 import os
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.envs.augment import make_augmenter
+from rlaunch.envs.base import Spaces
 from rlaunch.envs.batch import Env
 from rlaunch.envs.families import Survey, find_family, require_packages
 from rlaunch.envs.observations import GridReader, ImageReader, Observer, Reader
@@ -24,6 +29,9 @@ SURVEY_SECONDS = 2.0
 # Shrinking any large picture merges a few states that differ by a pixel.
 MAX_MERGED_SHARE = 0.1
 MAX_SYMBOL = 32
+# The longer side of a picture is the first of these at which nearly all pairs of its states still differ clearly.
+PICTURE_SIDES = (42, 64, 84, 128, 256)
+CLEAR_DIFFERENCE, MAX_BLURRED_SHARE = 8, 0.02
 
 
 def derive_seeds(count: int, *origin: int) -> list[int]:
@@ -110,7 +118,7 @@ def _sample(env: Env, observer: Observer) -> dict[Reader, list[Any]]:
     for step in range(SURVEY_STEPS if lossy or observer.left_out else 0):
         if step % 30 == 29 and observer.left_out:  # text tends to change only between episodes
             first.reset()
-        env.step(env.spaces.random_actions(generator, len(env.envs)))
+        env.step(env.random_actions(generator))
         for reader in (*lossy, *observer.left_out):
             value = reader.pick(first.observation)
             seen[reader][_fingerprint(value)] = value.copy() if isinstance(value, np.ndarray) else value
@@ -156,3 +164,64 @@ def survey(env: Env) -> Survey:
                 "If the task depends on it, add a wrapper to env.wrappers that turns it into numbers."
             )
     return Survey(summary=_summary(env), warnings=warnings, metrics=list(env.metrics))
+
+
+class Study(NamedTuple):
+    """What there is to know of a task before choosing an agent for it."""
+
+    settings: EnvSettings  # with the size and colour at which its pictures keep its states apart
+    spaces: Spaces  # under those settings
+    reward_threshold: float | None
+    episode_steps: int | None
+    batch_multiple: int
+    step_seconds: float  # of CPU time
+
+
+def _random_play(env: Env) -> Iterator[None]:
+    generator, deadline = np.random.default_rng(0), time.process_time() + SURVEY_SECONDS
+    while time.process_time() < deadline:
+        env.step(env.random_actions(generator))
+        yield
+
+
+def _difference(first: Any, second: Any) -> int:
+    return int(abs(first.astype(np.int16) - second).max())
+
+
+def _fitted_picture(reader: ImageReader, pictures: list[Any]) -> tuple[tuple[int, int], bool]:
+    """Its size, and whether it has colour. Two things of different colours can turn the same grey, so that is kept."""
+    colour = reader.length("c") == 3 and any(np.ptp(reader.arranged(one), axis=3).any() for one in pictures)
+    whole = (len(range(reader.length("h"))[slice(*reader.rows or (None,))]), reader.length("w"))
+    reader = replace(reader, grey=None) if colour else reader
+    # States that follow each other differ least.
+    pairs = [(n - gap, n) for gap in (1, 7) for n in range(gap, len(pictures))]
+    pairs = [(a, b) for a, b in pairs if _difference(pictures[a], pictures[b]) >= CLEAR_DIFFERENCE]
+    for side in PICTURE_SIDES:
+        height, width = (max(round(length * min(side / max(whole), 1)), 1) for length in whole)
+        seen = [replace(reader, size=(height, width)).read(picture) for picture in pictures]
+        if sum(_difference(seen[a], seen[b]) < CLEAR_DIFFERENCE for a, b in pairs) <= MAX_BLURRED_SHARE * len(pairs):
+            break
+    return (height, width), colour
+
+
+def study(settings: EnvSettings) -> Study:
+    """Plays the task at random for a moment."""
+    with closing(make_env(settings, [0], seed_globals=False)) as env:
+        readers = [
+            reader for reader in (env.observer.readers if env.observer else ()) if isinstance(reader, ImageReader)
+        ]
+        pictures: list[list[Any]] = [[] for _ in readers]
+        began, steps = time.process_time(), 0
+        for _ in itertools.islice(_random_play(env), SURVEY_STEPS // 2):
+            steps += 1
+            for reader, own in zip(readers, pictures, strict=True):
+                own.append(np.array(reader.pick(env.latest_observation(0)), np.uint8))
+        seconds, threshold = (time.process_time() - began) / steps, env.reward_threshold(_random_play(env))
+    spaces = env.spaces
+    if fits := list(map(_fitted_picture, readers, pictures)):
+        size = max((size for size, _ in fits), key=math.prod)
+        settings = msgspec.structs.replace(settings, size=size, colour=any(colour for _, colour in fits))
+        with closing(make_env(settings, [0], seed_globals=False)) as fitted:
+            spaces = fitted.spaces
+    limit = min(filter(None, (env.episode_steps, settings.max_steps)), default=None)
+    return Study(settings, spaces, threshold, limit, env.batch_multiple, seconds)

@@ -12,7 +12,7 @@ from minigrid.core.grid import Grid
 from minigrid.minigrid_env import MiniGridEnv
 
 from rlaunch.common.errors import UserError
-from rlaunch.envs import gym
+from rlaunch.envs import gym_batch
 from rlaunch.envs.base import Array
 from rlaunch.envs.batch import Env
 from rlaunch.envs.gym_spaces import ByteGrids
@@ -77,4 +77,4 @@ class MapPixels(gymnasium.Wrapper[Array, Any, Any, Any]):
 
 def make_batch(*arguments: Any, **keywords: Any) -> Env:
     warnings.filterwarnings("ignore", ".*passed to `ReseedWrapper.reset`")  # to ignore our seed is what it is for
-    return gym.GymEnv(*arguments, **keywords, byte_grids=ByteGrids(MAX_SIDE, symbols=len(OBJECT_TO_IDX)))
+    return gym_batch.make_batch(*arguments, **keywords, byte_grids=ByteGrids(MAX_SIDE, symbols=len(OBJECT_TO_IDX)))

@@ -70,6 +70,32 @@ class VectorReader(Reader):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MaskReader(VectorReader):
+    """Which choices are legal. Where none is, as at an episode's end, all count as legal."""
+
+    choices: tuple[int, ...]
+    is_apart: bool = False  # it comes beside the observation, and not in it
+
+    def read(self, value: Any) -> Array:
+        if isinstance(value, tuple | list) and len(value) == len(self.choices) > 1:
+            value = np.concatenate([np.ravel(part) for part in value])
+        legal, first = np.asarray(value, bool).ravel().astype(np.float32), 0
+        if len(legal) != sum(self.choices):
+            raise UserError(
+                f"The action mask has {len(legal)} entries, and the action space has {sum(self.choices)} choices. "
+                "Correct it, or add `--set env.action_masks=false`."
+            )
+        for count in self.choices:
+            if not legal[first : first + count].any():
+                legal[first : first + count] = 1
+            first += count
+        return legal
+
+    def describe(self) -> str:
+        return "which actions are legal"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChoiceReader(Reader):
     """Whole numbers that stand for choices, each as a one-hot vector."""
 
@@ -204,10 +230,16 @@ class Observer:
 
     A lone image or grid of symbols stays `[height, width, channels]`. Anything else is packed into one float32 vector,
     so that training loops carry every observation alike; `parts` tells the encoder how to take it apart again.
+    An action mask is the last of the readers, and so of the frame.
     """
 
     def __init__(self, readers: Sequence[Reader], left_out: Sequence[Reader] = ()) -> None:
         self.readers, self.left_out = readers, left_out
+        self.mask = readers[-1] if isinstance(readers[-1], MaskReader) else None
+        self.takes_mask = bool(self.mask and self.mask.is_apart)
+        self._within = readers[:-1] if self.takes_mask else readers
+        # Then a whole batch's observations become its frames in one step.
+        self.is_plain_vector = len(readers) == 1 and type(readers[0]) is VectorReader and not readers[0].key
         parts = tuple(reader.part for reader in readers)
         kinds = [part.kind for part in parts]
         self.is_packed = len(parts) > 1 or (kinds == ["grid"] and not parts[0].symbols)
@@ -218,16 +250,23 @@ class Observer:
             for reader, part in zip(readers, parts, strict=True)
         )
 
-    def frame(self, observation: Any) -> Array:
+    def values(self, observation: Any, mask: Any = None) -> list[Any]:
+        """What each reader reads. `mask` is for an observer that `takes_mask`."""
+        return [*(reader.pick(observation) for reader in self._within), *[mask] * self.takes_mask]
+
+    def frame(self, observation: Any, mask: Any = None) -> Array:
         if not self.is_packed:
             reader = self.readers[0]
             return reader.read(reader.pick(observation) if reader.key else observation)
-        pieces = [reader.read(reader.pick(observation)).ravel() for reader in self.readers]
+        pieces = [
+            reader.read(value).ravel()
+            for reader, value in zip(self.readers, self.values(observation, mask), strict=True)
+        ]
         return np.concatenate(pieces, dtype=np.float32)
 
     def check(self, observation: Any) -> None:
         """Refuses an observation that is not of the space which the readers were made for."""
-        for reader in self.readers:
+        for reader in self._within:
             label = f"The observation's part '{reader.name}'" if reader.key else "The observation"
             try:
                 value = reader.pick(observation)

@@ -94,6 +94,8 @@ class EnvSettings(Section, frozen=True):
     """Truncate the first episodes at even spaces within this many steps, so that a batch does not stay in step."""
     returns: Literal["own", "wrapped"] = "own"
     """Whether reported returns add up the task's own rewards, or those that the wrappers give the agent."""
+    action_masks: bool = True
+    """Take only the actions that the environment's mask allows, where it has one."""
 
     def __post_init__(self) -> None:
         if isinstance(self.atari_rows, tuple) and self.atari_rows[0] >= self.atari_rows[1]:

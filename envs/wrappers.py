@@ -1,4 +1,4 @@
-"""What users' wrappers hide or learn: the task's own rewards beneath them, and their running statistics."""
+"""What lies within users' wrappers: the task's own rewards and threshold, its action mask, and running statistics."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,9 @@ from rlaunch.common.errors import UserError
 # By name, since Stable-Baselines3, the old gym and many projects have copies. The first three change rewards only for
 # learning, and the others count returns, so the rewards that reach any of them are the task's own.
 _ABOVE_THE_TASK = {"NormalizeReward", "ClipReward", "ClipRewardEnv", "RecordEpisodeStatistics", "Monitor"}
-_STATISTICS, _MOMENTS = ("obs_rms", "return_rms"), ("mean", "var", "count")
+_KEEP_REWARDS = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "ObservationWrapper", "ActionWrapper", "OldGymEnv"}
+MASK_NAMES = ("action_mask", "action_masks")
+STATISTICS, _MOMENTS = ("obs_rms", "return_rms"), ("mean", "var", "count")
 # Statistics of n steps move by about 1/n a step, so they are saved each time that n has grown by this share.
 SAVE_GROWTH = 0.02
 
@@ -29,36 +31,54 @@ def layers(env: Any) -> Iterator[Any]:
         env = _inner(env)
 
 
+def _is_one_of(layer: Any, names: set[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(layer).__mro__)
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """The outermost `action_masks()`, as sb3-contrib has it."""
+    methods = (getattr(layer, "action_masks", None) for layer in layers(env))
+    return next(filter(callable, methods), None)
+
+
+def mask_in(info: Any) -> Any:
+    return next((info[name] for name in MASK_NAMES if name in info), None) if isinstance(info, dict) else None
+
+
 def own_reward_layer(env: Any) -> Any:
     """The part of what a factory has made that gives the task's own rewards. Its other wrappers may define the task."""
-    above = [layer for layer in layers(env) if _ABOVE_THE_TASK & {kind.__name__ for kind in type(layer).__mro__}]
+    above = [layer for layer in layers(env) if _is_one_of(layer, _ABOVE_THE_TASK)]
     return above[-1].env if above and _inner(above[-1]) is not None else env
 
 
-class AfterStep:
-    """Passes each result of a layer's `step` through a function.
+class After:
+    """Passes each result of a layer's method through a function.
 
     It is no wrapper, since that would hide the layer's attributes from the user's code around it.
     """
 
-    def __init__(self, layer: Any, function: Callable[[Any], Any]) -> None:
-        self._step, self._function = layer.step, function
-        layer.step = self
+    def __init__(self, layer: Any, method: str, function: Callable[[Any], Any]) -> None:
+        self._method, self._function = getattr(layer, method), function
+        setattr(layer, method, self)
 
-    def __call__(self, action: Any) -> Any:
-        return self._function(self._step(action))
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(self._method(*arguments, **keywords))
 
 
 class OwnRewards:
     """The sum of the rewards that a layer has given."""
 
     def __init__(self, layer: Any) -> None:
-        self.total = 0.0
-        AfterStep(layer, self._add)
+        self.layer, self.total = layer, 0.0
+        self.latest: Any = None  # of a vector environment
+        After(layer, "step", self._add)
 
     def _add(self, result: Any) -> Any:
-        reward = result[1]
-        self.total += reward if type(reward) is float else float(np.sum(reward))
+        if type(reward := result[1]) is float:
+            self.total += reward
+        else:
+            self.latest = np.array(reward, float)  # a copy, since a vector wrapper may change them in place
+            self.total += float(self.latest.sum())
         return result
 
     def in_place_of_wrapped(self, result: Any) -> Any:
@@ -66,6 +86,37 @@ class OwnRewards:
         observation, wrapped, terminated, truncated, info = result
         own, self.total = self.total, 0.0
         return observation, own, terminated, truncated, {**info, "wrapped_reward": wrapped}
+
+
+def reward_threshold(layer: Any, play: Iterator[object]) -> float | None:
+    """The return of `layer` at which its task counts as solved. `play` steps it, in case that is needed.
+
+    A registered threshold is for the bare task. Where wrappers multiply its rewards, it is multiplied too, and where
+    they change them in another way there is none.
+    """
+    *around, bare = layers(layer)
+    for one in (*around, bare):
+        if isinstance(stated := getattr(one, "reward_threshold", None), int | float):
+            around, bare = around[: [*around, bare].index(one)], one
+            break
+    else:
+        stated = getattr(getattr(bare, "spec", None), "reward_threshold", None)
+    if stated is None or not math.isfinite(stated):
+        return None
+    if all(_is_one_of(one, _KEEP_REWARDS) for one in around):
+        return float(stated)
+    inner, outer, pairs = OwnRewards(bare), OwnRewards(layer), []
+    for _ in play:
+        if inner.total or outer.total:
+            pairs.append((inner.total, outer.total))
+            inner.total = outer.total = 0.0
+        if len(pairs) == 100:
+            break
+    if not pairs or not pairs[0][0]:
+        return None
+    factor = pairs[0][1] / pairs[0][0]
+    is_scaled = factor > 0 and all(math.isclose(given, factor * own, rel_tol=1e-4) for own, given in pairs)
+    return float(f"{stated * factor:.6g}") if is_scaled else None
 
 
 def _plain(value: Any) -> Any:
@@ -101,7 +152,7 @@ def _has_state_dict(layer: Any) -> bool:
 
 
 def _statistics(layer: Any) -> dict[str, Any]:
-    found = {name: getattr(layer, "__dict__", {}).get(name) for name in _STATISTICS}
+    found = {name: getattr(layer, "__dict__", {}).get(name) for name in STATISTICS}
     return {name: rms for name, rms in found.items() if all(hasattr(rms, moment) for moment in _MOMENTS)}
 
 
@@ -122,10 +173,10 @@ class WrapperState:
     """
 
     def __init__(self, envs: Sequence[Any], saved: dict[str, Any] | None, training: bool) -> None:
-        self._layers, self._steps, self._due = _stateful(envs[0]), 0, 0.0
+        self._layers, self._steps, self._due = dict[str, Any](), 0, 0.0
         for env in envs:
             for name, layer in _stateful(env).items():
-                vars(layer).update(_statistics(self._layers[name]))
+                vars(layer).update(_statistics(self._layers.setdefault(name, layer)))
                 if saved and name in saved:
                     self._load(layer, _restored(saved[name]), training)
 

@@ -52,7 +52,8 @@ def _process_check(run: RunDir, process: ProcessStatus) -> Check:
         mask, command = program.environ().get(gpus.MASK), program.cmdline() or [program.exe()]
     except psutil.Error:
         return warn(name, f"{process.state}: it {process.cause}", logs) if process.cause else ok(name, process.state)
-    detail = f"pid {process.pid} runs {command[0]} with {gpus.MASK} {'unset' if mask is None else f'= {mask!r}'}"
+    first = command[0] if os.path.exists(command[0]) else command[0].partition(" ")[0]  # a title is one long word
+    detail = f"pid {process.pid} runs {first} with {gpus.MASK} {'unset' if mask is None else f'= {mask!r}'}"
     detail += f", on {process.device}" if process.device else ""
     if mask != spec.env.get(gpus.MASK):
         detail += f", though it was started with {spec.env.get(gpus.MASK)!r}"

@@ -21,7 +21,15 @@ from rlaunch.algos.distributions import Bernoulli, Categorical, Gaussian, MultiC
 from rlaunch.common.errors import RunError, UserError
 from rlaunch.envs.augment import ROBOT_COLOURS, ROBOT_ROWS
 from rlaunch.envs.make import make_env
-from rlaunch.envs.observations import ChoiceReader, FlatteningReader, GridReader, ImageReader, PlaneReader, Reader
+from rlaunch.envs.observations import (
+    ChoiceReader,
+    FlatteningReader,
+    GridReader,
+    ImageReader,
+    MaskReader,
+    PlaneReader,
+    Reader,
+)
 from rlaunch.play.policy import Trained, TrainedPolicy, prepare_player
 from rlaunch.runs.files import replacing
 
@@ -106,6 +114,9 @@ class Part(nn.Module):
         reader = self._reader
         if self.image:
             return self.image(value)
+        if isinstance(reader, MaskReader):
+            parts = (value.flatten() != 0).float().split(list(reader.choices))
+            return torch.cat([part + (1 - part.max()) for part in parts])
         if isinstance(reader, ChoiceReader):
             choices = zip(value.flatten(), reader.starts, reader.counts, strict=True)
             return torch.cat([torch.arange(start, start + count) == chosen for chosen, start, count in choices]).float()
@@ -131,7 +142,7 @@ def _uniform_like(values: Tensor) -> Tensor:
 
 
 class PolicyGraph(nn.Module):
-    """Takes each part of one observation, the last reward if the agent reads it, and the state.
+    """Takes each part of one observation, its action mask, the last reward if the agent reads it, and the state.
 
     The state is one float32 vector, all zero at an episode's start. It holds a flag that the episode is under way,
     the earlier frames, the last action where the agent reads it, and the agent's own state.
@@ -155,11 +166,15 @@ class PolicyGraph(nn.Module):
         # In float64, as in training: a bound that float32 cannot hold would be rounded to outside the space.
         self._mapping = [torch.from_numpy(part) for part in policy.action_space.mapping]
         names = [f"observation.{reader.name}" if reader.key else "observation" for reader in self._readers]
+        names[-1] = "action_mask" if policy.observer.takes_mask else names[-1]
         self.input_names = [*names, *["reward"] * policy.takes_rewards, "state"]
 
-    def inputs(self, observation: Any, reward: float = 0.0, state: Any = None) -> dict[str, Any]:
+    def inputs(self, observation: Any, reward: float = 0.0, state: Any = None, mask: Any = None) -> dict[str, Any]:
         """As arrays, by name."""
-        values = [np.array(reader.pick(observation), reader.dtype).reshape(reader.shape) for reader in self._readers]
+        observer = self._policy.observer
+        mask = observer.mask.read(mask) if observer.mask and observer.takes_mask else None
+        given = zip(self._readers, observer.values(observation, mask), strict=True)
+        values = [np.array(value, reader.dtype).reshape(reader.shape) for reader, value in given]
         values += [np.array(reward, np.float32)] * self._policy.takes_rewards
         values.append(np.zeros(sum(self._sizes), np.float32) if state is None else state)
         return dict(zip(self.input_names, values, strict=True))
@@ -210,7 +225,10 @@ class PolicyGraph(nn.Module):
 
         outputs, state = agent.act(seen[None], starts, self._agent_state(kept, starts, inputs[-2]))
         outputs = outputs[:, : agent.action_distribution.size]
-        action = agent.action_distribution.mode(self._perturbed(outputs) if self._sample else outputs)
+        scores = self._perturbed(outputs) if self._sample else outputs
+        if policy.observer.mask:
+            scores = torch.where(read[-1] > 0, scores, -math.inf)
+        action = agent.action_distribution.mode(scores)
 
         after = {"under_way": torch.ones(1), "frames": stack[..., frame.shape[-1] :], "action": action}
         after |= {f"agent {index}": part for index, part in enumerate(state)}
@@ -221,6 +239,7 @@ class Moment(NamedTuple):
     observation: Any
     reward: float
     starts: bool
+    mask: Any
 
 
 def random_play(policy: TrainedPolicy, steps: int) -> Iterator[Moment]:
@@ -230,8 +249,8 @@ def random_play(policy: TrainedPolicy, steps: int) -> Iterator[Moment]:
     try:
         reward, starts = 0.0, True
         for _ in range(steps):
-            yield Moment(env.latest_observation(0), reward, starts)
-            step = env.step(env.spaces.random_actions(random, 1))
+            yield Moment(env.latest_observation(0), reward, starts, getattr(env.envs[0], "mask", None))
+            step = env.step(env.random_actions(random))
             reward, starts = float(step.rewards[0]), bool(step.episodes)
     finally:
         env.close()
@@ -240,7 +259,7 @@ def random_play(policy: TrainedPolicy, steps: int) -> Iterator[Moment]:
 def to_onnx(policy: TrainedPolicy, sample: bool = False) -> tuple[PolicyGraph, bytes]:
     graph = PolicyGraph(policy, sample).eval()
     (first,) = random_play(policy, 1)
-    example = tuple(map(torch.from_numpy, graph.inputs(first.observation).values()))
+    example = tuple(map(torch.from_numpy, graph.inputs(first.observation, mask=first.mask).values()))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the packages that it could also translate
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -278,12 +297,12 @@ def open_session(model: bytes) -> Any:
 def largest_difference(policy: TrainedPolicy, graph: PolicyGraph, session: Any) -> float:
     """Between onnxruntime's outputs and `load_policy`'s, as a share of their size where that is above 1."""
     differences, state = [], None
-    for observation, reward, starts in random_play(policy, CHECKED_STEPS):
+    for observation, reward, starts, mask in random_play(policy, CHECKED_STEPS):
         if starts:
             policy.reset()
             state = None
-        expected = policy.act(observation, greedy=True, reward=reward)
-        action, outputs, state = session.run(None, graph.inputs(observation, reward, state))
+        expected = policy.act(observation, greedy=True, reward=reward, mask=mask)
+        action, outputs, state = session.run(None, graph.inputs(observation, reward, state, mask))
         differences.append(np.abs(outputs - policy.outputs).max() / max(1, np.abs(policy.outputs).max()))
         if policy.takes_rewards and not np.allclose(action, expected, atol=TOLERANCE):
             policy.reset()  # after a sample or a tie, the two would remember different actions

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from rlaunch.envs.base import Array
 from rlaunch.envs.batch import Env, drop_oldest_frame
 from rlaunch.envs.make import make_env, make_plain_env
 from rlaunch.envs.observations import Observer, Reader
-from rlaunch.envs.wrappers import AfterStep
+from rlaunch.envs.wrappers import After, mask_in, mask_method
 from rlaunch.play.untrusted import CodeCheck
 from rlaunch.runs import home, migrations
 from rlaunch.runs.checkpoints import newest_sound
@@ -139,6 +140,7 @@ class TrainedPolicy:
         self._augment = make_augmenter(self.env_settings.augment, 0, training=False)
         seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self._policies = {greedy: Policy(self.agent, seed, greedy) for greedy in (False, True)}
+        self._latest_mask: Any = None
         self.reset()
 
     def reset(self) -> None:
@@ -152,11 +154,16 @@ class TrainedPolicy:
         env = make_plain_env(settings, self.wrapper_state)
         if self._max_steps and hasattr(env, "unwrapped"):
             env = import_object("gymnasium.wrappers:TimeLimit")(env, self._max_steps)
-        AfterStep(env, self._note_step)
+        for method in ("reset", "step"):
+            After(env, method, partial(self._note, mask_method(env)))
         return env
 
-    def _note_step(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        self._latest_step = result
+    def _note(self, ask_mask: Callable[[], Any] | None, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What an environment from `make_env` has just given, besides the observation."""
+        self._latest_step = result if len(result) == 5 else None
+        if self.observer.takes_mask and not (self._latest_step and result[2]):
+            self._latest_mask = mask_in(result[-1]) if ask_mask is None else ask_mask()
+            self._latest_mask = np.ones(self.action_space.outputs) if self._latest_mask is None else self._latest_mask
         return result
 
     def _last_outcome(self, observation: Any, reward: float | None) -> tuple[float, bool]:
@@ -179,23 +186,29 @@ class TrainedPolicy:
             raise UserError("There are no outputs before the first `act` of an episode.")
         return self._choice.outputs[0, : self.agent.action_distribution.size]
 
-    def _frame(self, observation: Any) -> Array:
+    def _frame(self, observation: Any, mask: Any) -> Array:
         if self._choice is None:
             try:
                 self.observer.check(observation)
             except UserError as error:
                 wrapped = " It was trained inside env.wrappers." * bool(self.env_settings.wrappers)
                 raise UserError(f"{error}{wrapped} `policy.make_env()` gives the environment that fits.") from None
-        return self.observer.frame(observation)
+        mask, self._latest_mask = self._latest_mask if mask is None else mask, None
+        if mask is None and self.observer.takes_mask:
+            raise UserError(
+                "This policy was trained with an action mask. Pass it, as in `policy.act(observation, mask=mask)`, "
+                "or step the environment that `policy.make_env()` gives."
+            )
+        return self.observer.frame(observation, mask)
 
     @torch.no_grad()
-    def act(self, observation: Any, greedy: bool = False, reward: float | None = None) -> Any:
+    def act(self, observation: Any, greedy: bool = False, reward: float | None = None, mask: Any = None) -> Any:
         """The action for the environment's `step`.
 
-        `reward` is what the last action earned. Only agents such as R2D2 read it, and an environment from `make_env`
-        hands it over by itself.
+        `reward` is what the last action earned, which only agents such as R2D2 read. `mask` says which actions are
+        legal, where the observation does not. An environment from `make_env` hands both over by itself.
         """
-        frame, before = self._frame(observation), self._choice
+        frame, before = self._frame(observation, mask), self._choice
         if before is None:
             self._stack, state, starts = np.tile(frame, self.frames)[None], self.agent.initial_state(1), True
         else:

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from rlaunch.common.errors import UserError
 from rlaunch.config.load import load_profile, locate, parse_assignment
 from rlaunch.envs.base import Part
-from rlaunch.envs.make import make_env, survey
+from rlaunch.envs.make import make_env, study, survey
 from rlaunch.envs.settings import EnvSettings
 from rlaunch.runs import migrations
 
@@ -227,8 +227,7 @@ class TwoRewards(Shows):
 @pytest.mark.parametrize(
     ("factory", "kind"),
     [
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "a vector environment"),
-        (lambda: gymnasium.make_vec("CartPole-v1", 1, vectorization_mode="sync"), "a vector environment"),
+        (type("VecEnv", (), {}), "a vector environment .* that is not Gymnasium's"),
         (ParallelEnv, "a multi-agent environment"),
     ],
 )
@@ -243,3 +242,41 @@ def test_several_rewards_are_named_and_a_wrapper_can_make_one_agents_task_of_sev
         make(lambda: TwoRewards(Box(0, 1, (1,)))).step([0])
     monkeypatch.setattr(gymnasium, "LeftOnly", LeftOnly, raising=False)
     assert make(ParallelEnv, wrappers=("gymnasium:LeftOnly",)).step([0]).episodes[0].score == 2
+
+
+def dot(side, row, value=255):
+    picture = np.zeros((side, side, 3), np.uint8)
+    picture[row, 5] = value
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("pictures", "size", "colour"),
+    [
+        ([np.kron(dot(10, row), np.ones((20, 20, 1), np.uint8)) for row in range(10)], (42, 42), False),
+        ([dot(120, row) for row in range(120)], (120, 120), False),
+        ([dot(20, 3, colour) for colour in (RED, GREEN)], (20, 20), True),
+    ],
+    ids=["large blocks", "one pixel that creeps", "small, and equally bright"],
+)
+def test_a_picture_is_shrunk_only_as_far_as_its_states_stay_apart(make, pictures, size, colour):
+    make(lambda: Shows(Box(0, 255, pictures[0].shape, np.uint8), pictures))
+    found = study(EnvSettings("theirs:make", frames=1))
+    assert (found.settings.size, found.settings.colour) == (size, colour)
+    assert found.spaces.shape == (*size, 3 if colour else 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "change", "threshold", "steps"),
+    [
+        ("CartPole-v1", None, 475, 500),
+        ("Pendulum-v1", None, None, 200),
+        ("CartPole-v1", lambda reward: reward / 1000, 0.475, 500),
+        ("FrozenLake-v1", lambda reward: reward * 1000, 700, 100),
+        ("CartPole-v1", lambda reward: reward + random.random(), None, 500),
+    ],
+)
+def test_a_tasks_threshold_is_in_the_units_of_its_reported_return(make, task, change, threshold, steps):
+    make(lambda: gymnasium.wrappers.TransformReward(gymnasium.make(task), change) if change else gymnasium.make(task))
+    found = study(EnvSettings("theirs:make"))
+    assert (found.reward_threshold, found.episode_steps) == (threshold, steps)

@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import imageio_ffmpeg
+import libtmux
 import numpy as np
 import pytest
 from checkpoints import rewrite, run_from_elsewhere
@@ -13,7 +14,6 @@ from PIL import Image
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.batch import Env, Game
-from rlaunch.launch.executors.tmux_server import TmuxServer
 from rlaunch.play.evaluate import play_episodes
 from rlaunch.train.player import Player
 
@@ -92,9 +92,9 @@ def test_a_killed_command_leaves_neither_the_player_nor_its_children(cli, comman
 
 def test_visualise_plays_pong_in_colour_in_a_window(cli, pane):
     cli.up("pong-a3c", *LEAN, "-w", 1, "--visualise", mode="tmux")
-    terminal, tmux = pane(cli, *RLAUNCH, "attach", "watch"), TmuxServer("-S", cli.status()["tmux_socket"])
+    terminal, tmux = pane(cli, *RLAUNCH, "attach", "watch"), libtmux.Server(socket_path=cli.status()["tmux_socket"])
     terminal.shows("▀▀▀▀", "episode 1")
     assert "8;5;" in terminal.screen("-e") or "8;2;" in terminal.screen("-e")
-    eventually(lambda: "send-keys q" in "".join(tmux.call([["list-keys"]])))
+    eventually(lambda: "send-keys q" in "".join(tmux.cmd("list-keys").stdout))
     terminal.type("q")
     assert terminal.exit_status() == 0 and cli.process("watch")["state"] == "running"

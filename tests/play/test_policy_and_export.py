@@ -15,7 +15,7 @@ from rlaunch.api import load_policy
 from rlaunch.common.errors import UserError
 from rlaunch.envs.augment import ROBOT_COLOURS, make_augmenter
 from rlaunch.envs.observations import ImageReader
-from rlaunch.envs.wrappers import AfterStep
+from rlaunch.envs.wrappers import After
 from rlaunch.play.export import Part, open_session, recenter, to_onnx
 from rlaunch.play.policy import PlayOptions, Trained
 
@@ -153,7 +153,7 @@ def test_a_loaded_policy_forgets_at_a_lost_life_as_it_does_in_eval(tmp_path, mon
     )
     policy = load_policy(run.path)
     env, lives = policy.make_env(), []
-    AfterStep(env, lambda result: lives.append(result[4]["lives"]) or result)
+    After(env, "step", lambda result: lives.append(result[4]["lives"]) or result)
     monkeypatch.setitem(globals(), "STEPS", 400)
     played = in_a_plain_loop(env, policy.reset, lambda seen, _: (policy.act(seen, True), policy.outputs))
     assert len(set(lives)) > 1 and played == pytest.approx(as_eval_plays(run), abs=1e-3)
@@ -170,6 +170,26 @@ def test_wrappers_stay_with_the_environment_and_loading_disturbs_no_generator(tm
     with pytest.raises(UserError, match=r"env\.wrappers.*make_env"):
         policy.act(Everything().reset()[0])
     assert loaded_policy_plays(policy) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_loaded_and_an_exported_policy_take_only_legal_actions(tmp_path):
+    (taxi,) = (name for name in gymnasium.registry if name.startswith("Taxi-"))
+    policy = load_policy(run_from_elsewhere(tmp_path / "run", "cartpole-ppo", f"env.id={taxi}").path, seed=0)
+    graph, model = to_onnx(policy, sample=True)
+    session, env, taken = open_session(model), policy.make_env(), set()
+    assert graph.input_names == ["observation", "action_mask", "state"]
+    observation, info = env.reset(seed=0)
+    for _ in range(150):
+        exported = session.run(None, graph.inputs(observation, mask=info["action_mask"]))[0]
+        action = policy.act(observation)
+        assert info["action_mask"][[action, exported]].all()
+        observation, _, _, _, info = env.step(action)
+        taken.add(int(exported))
+    assert len(taken) > 2
+    policy.act(observation)
+    with pytest.raises(UserError, match="mask=mask"):
+        policy.act(observation)
+    assert policy.act(observation, mask=[0, 0, 0, 0, 0, 1]) == 5
 
 
 sides = st.tuples(st.integers(1, 12), st.integers(1, 12))
