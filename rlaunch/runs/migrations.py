@@ -139,6 +139,8 @@ def _env_as_trained(env: dict[str, Any]) -> dict[str, Any]:
         earlier["mario"] = {"emulator": "nes-py"}
     if is_users or env.get("wrappers"):
         earlier["returns"] = "wrapped"
+    if built_in_family(env_id)[0].name == "gymnasium":
+        earlier["action_masks"] = False
     env = earlier | env
     # Today's spelling of the same screen, so that these runs compare equal with new ones.
     if built_in_family(env_id)[0].name != "atari":
