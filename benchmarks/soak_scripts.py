@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from common import private_home, rlaunch, up
 
-from rlaunch.queue.store import QueueDir
+from rlaunch.launch.runner_start import QueueFolder
 from rlaunch.runs import home
 from rlaunch.runs.identity import Identity
 from rlaunch.runs.rundir import RunDir
@@ -99,7 +99,7 @@ def victims(run: RunDir, dice: random.Random) -> list[Victim]:
         found.append(("supervisor", record.supervisor, strike()))
         if record.program:
             found.append(("shell", record.program, dice.choice([signal.SIGKILL, signal.SIGTERM])))
-        pid = number_in(run.path / name / "pid")
+        pid = number_in(run.output / name / "pid")
         if pid and pid in {process.pid for process in processes_of_home()}:
             found.append(("trainer", Identity.of(pid), signal.SIGTERM))
     keeper = run.keeper.read()
@@ -128,7 +128,7 @@ def has_recovered(run: RunDir, struck: list[Victim]) -> bool:
     if not is_live(run):
         return True
     keeper, records = run.keeper.read(), run.records().values()
-    are_supervised = all(record.supervisor.is_alive() or record.state == "finished" for record in records)
+    are_supervised = all(record.supervisor.is_alive() for record in records)
     return bool(keeper and keeper.identity.is_alive() and are_supervised)
 
 
@@ -148,7 +148,7 @@ def soak_scripts(total: int, burst: int, seed: int, mode: str) -> bool:
         with chdir(project):
             write_project(10**9, list(WRAPPERS))
             run = up("own.yaml", "--mode", mode)
-            folders = [run.path / name for name in WRAPPERS]
+            folders = [run.output / name for name in WRAPPERS]
             while (left := total - counts.total()) > 0:
                 before = [number_in(folder / "counted") for folder in folders]
                 wait_for(
@@ -182,7 +182,7 @@ def strike_sweep(name: str, most: int, counts: Counter[str], dice: random.Random
             return
         if not (live := [run for run in runs if is_live(run) and read_status(run).state == "running"]):
             continue
-        run, runner = dice.choice(live), QueueDir().runner.require()
+        run, runner = dice.choice(live), QueueFolder().runner.require()
         chosen = [dice.choice([*victims(run, dice), ("queue", runner, signal.SIGKILL)])]
         hit(chosen, counts, dice)
         wait_for(lambda run=run, chosen=chosen: has_recovered(run, chosen), "the victim is replaced")
@@ -201,7 +201,7 @@ def soak_sweep(total: int, seed: int, mode: str) -> bool:
                 strike_sweep(name, total, counts, dice)
                 states += [run["state"] for run in json.loads(rlaunch("sweep", name, "--json"))["runs"]]
                 print(f"{counts.total()} faults", flush=True)
-            folders = [run.path / "script" for run in home.all_runs()]
+            folders = [run.output / "script" for run in home.all_runs()]
             are_whole = len(states) == len(folders) and {number_in(f / "saved") for f in folders} == {goal}
             print(f"{states.count('finished')} of {len(states)} runs finished.")
             return verdict(counts, folders) and are_whole and set(states) == {"finished"}

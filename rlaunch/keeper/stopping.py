@@ -254,14 +254,15 @@ class OrderlyStop:
         is_busy = now - self._activity.computed_at < self._timeout
         return idle > self._timeout * (BUSY_PATIENCE if is_busy else 1)
 
-    def _warn_once_more(self, left: list[Identity]) -> None:
+    def _warn_once_more(self, left: list[Identity]) -> bool:
         """A library such as SDL may have swallowed SIGTERM. SIGINT can do no harm that SIGKILL would not."""
-        for identity in left:
-            member, sent = self._members.get(identity.pid) or Snapshot(identity), self._sent.get(identity.pid)
-            if sent != signal.SIGINT:
-                identity.signal(signal.SIGINT if sent else self._signal_for(member), signal.SIGCONT)
+        unwarned = [identity for identity in left if self._sent.get(identity.pid) != signal.SIGINT]
+        for identity in unwarned:
+            member = self._members.get(identity.pid) or Snapshot(identity)
+            identity.signal(signal.SIGINT if identity.pid in self._sent else self._signal_for(member), signal.SIGCONT)
             self._sent[identity.pid] = signal.SIGINT
         self._signalled_at, self._timeout = time.monotonic(), min(self._timeout, SHORT_SECONDS)
+        return bool(unwarned)
 
     def _describe(self, left: list[Identity], now: float) -> str:
         if now - self._activity.wrote_at < SHORT_SECONDS:
@@ -297,7 +298,8 @@ class OrderlyStop:
                 if forced_after is not None:
                     break
                 forced_after = int(now - self._began) or self._timeout
-                self._warn_once_more(left)
+                if not self._warn_once_more(left):
+                    break
             if now >= next_report:
                 next_report = now + 1
                 report(self._describe(left, now))

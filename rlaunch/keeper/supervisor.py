@@ -4,8 +4,10 @@ import os
 import re
 import resource
 import secrets
+import shutil
 import signal
 import subprocess
+import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -40,6 +42,7 @@ LONG_STEP_SECONDS = 5.0
 KILL_STRIKE = 0.25
 _KILL_CODES = {code for number in (signal.SIGKILL, *STOP_SIGNALS) for code in (-number, 128 + number)}
 _LOST_PEER = re.compile(r"(Connection\w*|BrokenPipe|EOF)Error|Connection (reset|refused|closed)|Broken pipe")
+_NEW_TMUX_SESSION = re.compile(rb"""\btmux["', ]+(-\w+["', ]+)*new\b""")
 HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
 
@@ -70,6 +73,22 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 
+def is_pending(run: RunDir, name: str) -> bool:
+    """Whether the process's supervisor has yet to carry out what it was last asked."""
+    request, record = run.request(name).read(), run.record(name).read()
+    return request is not None and (record is None or record.request != request.id)
+
+
+def _opens_tmux(process: Process) -> bool:
+    """Whether its command, or a script that this names, makes a tmux session."""
+    texts = [os.fsencode(" ".join(process.argv))]
+    for word in " ".join(process.argv).split()[:20] + process.argv[:20]:
+        if os.path.isfile(path := os.path.join(process.cwd, word)):
+            with suppress(OSError), open(path, "rb") as file:
+                texts.append(file.read(2**16))
+    return any(map(_NEW_TMUX_SESSION.search, texts))
+
+
 def set_title(title: str) -> None:
     os.environ["SPT_NOENV"] = "1"  # or the title would overwrite the marks by which processes are found
     setproctitle(title)
@@ -93,6 +112,7 @@ class Supervisor:
         self._request: Request | None = None
         self._is_started_by_hand = False
         self._next_chores = self._next_start = 0.0
+        self._sockets: str | None = None
         self._exits: dict[int, int] = {}
         self._child: subprocess.Popen[bytes] | None = None
         # A user's script must not die unsaved with its supervisor: the next supervisor stops it in good order.
@@ -171,13 +191,17 @@ class Supervisor:
             outcome = self.run.outcome.read()
             return outcome.kill_after if outcome else None
 
+        def report(activity: str) -> None:
+            self.terminal.quit_debugger()
+            self._report(activity)
+
         process = self.process
         self.terminal.awaited_key = None  # a second Ctrl-C reaches the program, as it would in a terminal
-        stop_signal = "TERM" if self.terminal.is_at_debugger_prompt else process.stop_signal  # pdb goes on at SIGINT
+        stop_signal = "TERM" if process.ready.heartbeat else process.stop_signal
         # Slurm signals every process of a job, and rlaunch itself asks a supervisor with SIGINT.
         is_signalled = self.record.node is not None and self._signal == signal.SIGTERM
         stop = OrderlyStop(find, process.stop_timeout, stop_signal, self._pause)
-        self.record.killed_after = seconds = stop.run(limit, self._report, is_signalled)
+        self.record.killed_after = seconds = stop.run(limit, report, is_signalled)
         self.record.activity = None
         if seconds is not None:
             advice = " For more time to save, raise supervision.stop_timeout." if limit() is None else ""
@@ -191,9 +215,13 @@ class Supervisor:
             while not self._is_interrupted:
                 other, spec = self.run.record(name).read(), self.run.spec(name).read()
                 has_failed = other is not None and other.state == "failed" and not other.held
-                if not spec or (other and other.was_ready) or (has_failed and (spec.optional or spec.independent)):
+                is_ready = other is not None and other.was_ready and not is_pending(self.run, name)
+                if not spec or is_ready or (has_failed and (spec.optional or spec.independent)):
                     break
+                if self._is_started_by_hand:
+                    self._report(f"waits for {name} to be ready")
                 self._pause(0.1)
+        self._report(None)
 
     def _prepare_child(self) -> None:
         Terminal.take_foreground()
@@ -229,6 +257,12 @@ class Supervisor:
             env["TERM"] = os.environ.get("TERM", "screen")  # the caller's describes another terminal
         # torchrun would kill its ranks 30 s into their save. When to give up is decided here.
         env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
+        if _opens_tmux(self.process):
+            # On the user's own server its trainers would be out of our sight. And if the script started that server,
+            # the user's later sessions would end with the run.
+            self._sockets = env["TMUX_TMPDIR"] = tempfile.mkdtemp(prefix="rlaunch-", dir="/tmp")
+            env.pop("TMUX", None)
+            self.terminal.say(f"to see its tmux sessions: TMUX= TMUX_TMPDIR={self._sockets} tmux attach")
         self._child = subprocess.Popen(
             self.process.argv, env=env, cwd=self.process.cwd, stdin=device, stdout=device, stderr=device,
             preexec_fn=self._prepare_child, pass_fds=[self.terminal.lifeline] * self._is_script,
@@ -328,6 +362,8 @@ class Supervisor:
         while record.exit_code is None and pid not in self._exits:
             self._pause(0.05)
         self.terminal.drain()
+        if self._sockets:
+            shutil.rmtree(self._sockets, ignore_errors=True)
         record.ended = time.time()
         record.exit_code = code = self._exits[pid] if record.exit_code is None else record.exit_code
         return ending or Ending(
@@ -382,7 +418,7 @@ class Supervisor:
         if request.action == "restart":
             self.terminal.say(f"starting {self.process.name} again")
             record.held, record.strikes, record.cause, record.error, record.error_time = False, 0, None, None, None
-            self._next_start, self._is_started_by_hand = 0, True
+            record.was_ready, self._next_start, self._is_started_by_hand = False, 0, True
             self._is_loaded = False  # its imports are the old code
             self._save("restarting")
         elif record.state == "finished":

@@ -91,6 +91,12 @@ class Terminal:
     def is_mid_line(self) -> bool:
         return self.recent[-1:] not in (b"", b"\n")
 
+    def quit_debugger(self) -> None:
+        """pdb opens at SIGINT, and goes on waiting. Quitting it raises an exception, so `finally` still runs."""
+        if self.is_at_debugger_prompt:
+            with suppress(OSError):
+                os.write(self._master, b"\x15quit\ny\n")  # Ctrl-U clears the line, and newer Pythons ask if we are sure
+
     def say(self, message: str) -> None:
         line = f"[rlaunch {time.strftime('%Y-%m-%d %H:%M:%S')}] {message}\n".encode(errors="replace")
         if self.is_mid_line:

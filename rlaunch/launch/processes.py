@@ -47,12 +47,6 @@ def stop(run: RunDir, names: list[str]) -> None:
     _ask(run, names, "stop")
 
 
-def is_pending(run: RunDir, name: str) -> bool:
-    """Whether the process's supervisor has yet to carry out what it was last asked."""
-    request, record = run.request(name).read(), run.record(name).read()
-    return request is not None and (record is None or record.request != request.id)
-
-
 def scale(run: RunDir, workers: int) -> Planned:
     """New workers get the environment that the run started with, not this shell's."""
     with exclusively(run):

@@ -147,6 +147,8 @@ def read_status(run: RunDir) -> RunStatus:
     else:
         stalled = keeper.stalled or any(p.state == "stalled" and not p.optional for p in processes)
         state = "stalled" if stalled else "running"
+        if outcome and any(process.activity for process in processes):
+            reason = f"it is stopping, because {outcome.reason}"
 
     progress = run.progress.read() or Progress()
     is_advancing = (

@@ -1,5 +1,8 @@
 """When a run of own scripts works, and when it has finished."""
 
+import os
+import subprocess
+
 import pytest
 from harness import SLEEP, eventually, is_running, python
 
@@ -16,9 +19,11 @@ CONNECTS = "import socket, sys\nlink = socket.create_connection(('127.0.0.1', in
 
 def test_trainers_that_a_script_leaves_in_the_background_are_the_run(cli):
     cli.write("t.py", AWAITS_GO + "open(sys.argv[1], 'w').write('yes'); sys.exit(int(sys.argv[2]))")
+    users = ["tmux", "-f", os.devnull]  # a server of the user's, which the script would otherwise use
+    subprocess.run([*users, "new", "-d", *SLEEP], env=cli.env, check=True)
     scripts = {
         "nohup": "tail -f /dev/null & echo $! > service; nohup python t.py nohup 0 > log 2>&1 &",
-        "tmux": f"tmux -S {cli.env['TMUX_TMPDIR']}/own -f /dev/null new -d '{{python}} t.py tmux 0; exec sh'",
+        "tmux": "tmux new -d '{python} t.py tmux 0; exec sh'",
         "crash": "python t.py good 0 & python t.py bad 3 &",
     }
     for name, script in scripts.items():
@@ -28,6 +33,7 @@ def test_trainers_that_a_script_leaves_in_the_background_are_the_run(cli):
     cli.write("go", "")
     assert [cli.json("wait", name)["state"] for name in ("nohup", "tmux")] == ["finished"] * 2
     assert cli.json("wait", "crash", code=1)["reason"] == "job left t.py in the background, which exited with status 3"
+    subprocess.run([*users, "kill-server"], env=cli.env, check=True)
     assert all(cli.read(name) for name in ("nohup", "tmux", "good")) and cli.leftovers() == []
 
 

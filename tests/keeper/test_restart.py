@@ -72,10 +72,10 @@ def test_restart_and_stop_act_on_the_named_processes_only(cli):
 
 def test_a_process_that_crashes_because_another_was_stopped_waits_too(cli):
     needs = "import os, time\nwhile not os.path.exists('saved-1'): time.sleep(0.05)\nraise ConnectionResetError"
-    cli.write("actor.py", ACTOR.format(version=1))
-    cli.up(cli.profile(server={"command": "python actor.py", "ready": {"output": "actor"}}, client=python(needs)))
+    cli.write("actor.py", "import os, time\ntime.sleep(0.5)\nos.system('rm -f saved-1')" + ACTOR.format(version=1))
+    client = {"command": python(needs), "after": ["server"]}
+    cli.up(cli.profile(server={"command": "python actor.py", "ready": {"output": "actor"}}, client=client))
     cli.run("stop", "run", "server")
     cli.until(lambda status: status["by_name"]["client"]["held"])
-    (cli.folder / "saved-1").unlink()
-    cli.run("restart", "run", "server", "client")
+    cli.run("restart", "run", "client", "server")  # in their order: the client would crash again before the server
     assert states(cli.status()) == {"server": "running", "client": "running"}

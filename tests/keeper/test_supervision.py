@@ -21,6 +21,14 @@ signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), open("saved", "w").wr
 open("up", "w").write("yes")
 time.sleep(600)
 """
+SAVES_IN_FINALLY = """
+try:
+    print("went on")
+    for _ in range(6000):
+        time.sleep(0.1)
+finally:
+    open("saved", "w").write("yes")
+"""
 ESCAPES = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -35,6 +43,12 @@ for env in (None, {}):
 time.sleep(600)
 """
 IMPATIENT = {"supervision": {"stop_timeout": 0.5}}
+
+
+@pytest.fixture(params=["tmux", "child"])
+def mode(request):
+    """nohup mode starts its supervisors as child mode does, and the tests that name no mode use it."""
+    return request.param
 
 
 def supervisor(cli, name):
@@ -93,25 +107,24 @@ def test_a_killed_keeper_is_replaced(cli, mode):
     assert successor.is_alive()
 
 
-def test_a_frozen_supervisor_and_a_frozen_keeper_are_replaced(cli):
-    profile = cli.profile(job=STEADY)
-    cli.up(profile)
-    cli.up(profile, name="second")
+def test_a_frozen_supervisor_or_keeper_is_replaced_even_as_the_last_process_ends(cli):
+    for name in ("run", "second"):
+        cli.up(cli.profile(job=STEADY), name=name)
+    ending = {"frozen": signal.SIGSTOP, "killed": signal.SIGKILL}
+    for name in ending:
+        cli.up(cli.profile(job=python("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")), name=name)
     frozen = [supervisor(cli, "job"), cli.dir("second").keeper.read().identity]
     old = cli.process("job")["pid"]
     for identity in frozen:
         identity.signal(signal.SIGSTOP)
+    for name, fault in ending.items():
+        cli.dir(name).keeper.read().identity.signal(fault)
+    (cli.folder / "go").touch()
     cli.until_restarted("job", old)
     eventually(lambda: cli.dir("second").keeper.read().identity != frozen[1])
     assert not any(identity.is_alive() for identity in frozen)
-
-
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_run_finishes_though_its_keeper_is_lost_as_its_last_process_ends(cli, fault):
-    cli.up(cli.profile(job=python("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)")))
-    cli.dir().keeper.read().identity.signal(fault)
-    (cli.folder / "go").touch()
-    assert cli.until(lambda status: status["state"] in ("finished", "failed"))["state"] == "finished"
+    for name in ending:
+        assert cli.until(lambda status: status["state"] in ("finished", "failed"), name)["state"] == "finished"
 
 
 def test_a_killed_tmux_server_stops_the_run_and_status_says_so(cli):
@@ -147,6 +160,7 @@ def test_after_a_reboot_a_reused_pid_is_not_ours(cli):
         record.state = "running"
         run.record("job").write(record)
         run.keeper.write(keeper)
+        os.utime(run.keeper.path, (0, 0))
         run.outcome.remove()
         status = cli.json("status", "run")
         cli.run("down")
@@ -198,7 +212,7 @@ def test_pdb_opens_where_a_process_fails(cli, pane, mode):
 
 
 def test_breakpoint_works_in_a_pane(cli, pane):
-    cli.write("main.py", "import time\nbreakpoint()\nprint('went on')\ntime.sleep(600)\n")
+    cli.write("main.py", "import time\nbreakpoint()\n" + SAVES_IN_FINALLY)
     cli.up(cli.profile(job="python main.py"), mode="tmux")
     cli.until(lambda status: status["by_name"]["job"]["state"] == "debugging")
     terminal = pane(cli, *RLAUNCH, "attach", "job")
@@ -206,6 +220,8 @@ def test_breakpoint_works_in_a_pane(cli, pane):
     terminal.type("c", "Enter")
     terminal.shows("went on")
     cli.until(lambda status: status["by_name"]["job"]["state"] == "running")
+    cli.run("down")  # pdb has taken over SIGINT
+    assert cli.read("saved") == "yes"
 
 
 def test_scale_adds_and_removes_workers_with_the_runs_own_environment(cli, mode):

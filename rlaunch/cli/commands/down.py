@@ -85,7 +85,7 @@ def _only_sweep() -> sweep.SweepDir | None:
 def _stop_sweep(folder: sweep.SweepDir, kill_after: float | None) -> None:
     runs = [run for run in home.unended_runs() if (its := sweep.going_sweep_of(run)) and its.name == folder.name]
     with _watching(runs, kill_after):
-        sweep_view.stop(folder)
+        sweep_view.stop(folder, kill_after)
 
 
 def down(

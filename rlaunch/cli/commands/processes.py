@@ -8,6 +8,7 @@ import typer
 from rlaunch.cli import options, output, subject
 from rlaunch.cli.views import foreground
 from rlaunch.common.errors import RunError, UserError, some
+from rlaunch.keeper.supervisor import is_pending
 from rlaunch.launch import processes
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import ProcessStatus, RunStatus, read_status
@@ -30,9 +31,10 @@ def _await(run: RunDir, names: list[str]) -> list[ProcessStatus]:
     """Until each has stopped, or is ready or has failed again."""
     with foreground.showing_waits([run], "Ctrl-C stops waiting."):
         while True:
-            is_pending, status = any(processes.is_pending(run, name) for name in names), read_status(run)
+            is_asked, status = any(is_pending(run, name) for name in names), read_status(run)
             chosen = [process for process in status.processes if process.name in names]
-            if status.has_ended or not (is_pending or any(process.state in _UNSETTLED for process in chosen)):
+            states = {process.state for process in chosen}  # the others may be waiting for one that has failed
+            if status.has_ended or (not is_asked and ("failed" in states or states.isdisjoint(_UNSETTLED))):
                 break
             time.sleep(0.1)
     if status.has_ended:

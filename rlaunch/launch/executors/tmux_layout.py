@@ -149,6 +149,3 @@ class Overview:
         with tmux_errors():
             self._bind_q(False)
             self._release()
-
-
-Arranger = Overview

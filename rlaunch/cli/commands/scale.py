@@ -1,3 +1,0 @@
-from rlaunch.cli.commands.processes import scale
-
-__all__ = ["scale"]
