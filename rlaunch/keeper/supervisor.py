@@ -111,7 +111,7 @@ class Supervisor:
         self._signal: int | None = None
         self._request: Request | None = None
         self._is_started_by_hand = False
-        self._next_chores = self._next_start = 0.0
+        self._born = self._next_chores = self._next_start = time.monotonic()
         self._sockets: str | None = None
         self._exits: dict[int, int] = {}
         self._child: subprocess.Popen[bytes] | None = None
@@ -345,8 +345,9 @@ class Supervisor:
             return [one for one in self._find() if not checks or _session_of(one) != checks]
 
         record = self.record
-        if record.state == "restarting":
-            record.restarts += 1
+        record.restarts += record.state == "restarting"
+        # One that waited for others may start days after the launch, with code that has changed since.
+        if record.state == "restarting" or (self.process.after and time.monotonic() - self._born > LONG_STEP_SECONDS):
             self._note_code()
         try:
             pid = self._spawn()
