@@ -17,7 +17,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.launch import foreign, notifier, plan, warm_start
 from rlaunch.launch.executors import choose_mode
 from rlaunch.launch.shutdown import end_processes, exclusively
-from rlaunch.launch.snapshot import tracking, working_copy
+from rlaunch.launch.snapshot import results, tracking, working_copy
 from rlaunch.launch.snapshot.listing import SENT_RECORD, folder_with
 from rlaunch.launch.snapshot.record import Snapshot
 from rlaunch.launch.start import Planned, Request, hand_over, keep_code, launch_record, planned_with_ports
@@ -90,6 +90,7 @@ def resume(
             before = replace(before, python=None)
         profile = plan.resolve(amend(before, changes), caller)
         warm_start.check_resume(run, before, profile)
+        in_project = results.written_by(run) if warm_start.is_done(run) else []
         has_result = _has_result(run, profile)
         if has_result and profile == plan.resolve(before, caller):
             raise UserError(
@@ -102,6 +103,7 @@ def resume(
         run.end("stopped" if status.state == "stopped" else "failed", status.reason or "")
         end_processes(run)  # whatever a crash left
         working_copy.leave(run)
+        results.keep_replaced(run)
         since = warm_start.resume_point(run, before, profile, notices)
         keeps_folder = trusted and (os.path.isdir(manifest.cwd) or (is_trusted(run) and not manifest.built_in))
         cwd = manifest.cwd if keeps_folder else os.getcwd()
@@ -123,6 +125,7 @@ def resume(
                 _keep_result(run, len(manifest.launches) - 1, notices)
             run.prepare_launch()
             run.variables.write(variables)
+            results.set_aside(in_project, run, run, notices)
             run.before_resume.write(earlier)
             warm_start.go_back_to(run, since, len(manifest.launches) - 1)
             hand_over(planned, caller, ports, hold)

@@ -24,7 +24,7 @@ from rlaunch.launch import agent_class, memory, notifier, plan, warm_start
 from rlaunch.launch.agent_packages import require_agent_packages
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.shutdown import exclusively
-from rlaunch.launch.snapshot import tracking, working_copy
+from rlaunch.launch.snapshot import results, tracking, working_copy
 from rlaunch.launch.snapshot.record import Snapshot, digest_of
 from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import describe
@@ -64,7 +64,7 @@ class Request:
     code: Path | None = None  # a folder that `Snapshot.write` made
     labels: list[str] = field(default_factory=list)
     is_numbered: bool = False  # if its name is taken
-    original: RunDir | None = None  # of a rerun, whose inherited weights it takes over
+    original: RunDir | None = None  # of a rerun
     # These go into the manifest as they are.
     sweep: str | None = None
     after: str | None = None
@@ -307,6 +307,8 @@ def up(request: Request, dry_run: bool = False, hold: bool = False) -> Planned:
                 require_agent_packages(planned.profile, planned.processes[0].env)
                 run.prepare_launch()
                 run.variables.write(variables)
+                if request.original and not request.sweep:  # a retry is meant to take the place of a failure
+                    results.set_aside(results.written_by(request.original), request.original, run, notices)
                 hand_over(planned, caller, ports, hold)
     except BaseException:
         if not dry_run and not run.keeper_lock.exists():

@@ -10,6 +10,7 @@ TRAIN = """
 import os, random, sys, model
 random.seed(int(sys.argv[1]))
 scale = float(open("conf.yaml").read().split()[1]) * float(os.environ["LR"]) * float(os.environ["FROM_SHELL"])
+print(scale, file=open("model.pt", "w")), print(scale, file=open("scales.txt", "a"))
 for step in range(1, 6):
     print(f"step={step} return={model.BIAS + scale * random.random() + float(os.getenv('EXTRA', 0))}")
 """
@@ -58,6 +59,8 @@ def test_a_rerun_gives_the_same_curve_whatever_was_edited_since_and_diff_shows_w
 
     said = cli.run("rerun", "a", "--latest-code", "--name", "b", "--set", "environ.LR=100", "--seed", 1).stderr
     assert "The code has changed" in said and printed(cli, "b") != printed(cli, "a")
+    assert {path.name: path.read_text() for path in cli.dir("a").path.glob("replaced/*")} == {"model.pt": "30.0\n"}
+    assert (cli.read("model.pt"), cli.read("scales.txt")) == ("7200.0\n", "30.0\n30.0\n7200.0\n")
     shown = cli.run("diff", "a", "b").stdout
     assert all(text in shown for text in ("-BIAS = 1\n+BIAS = 7", "+scale: 8", "b/go.sh", "seed", "1.1"))
     assert ["LR", "5", "100"] in [line.split() for line in shown.splitlines()]

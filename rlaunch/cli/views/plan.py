@@ -6,6 +6,7 @@ from typing import Any
 
 from rlaunch.cli import output
 from rlaunch.config.stored import public_settings
+from rlaunch.curves.discovery import without_hook
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.plan import THREAD_VARIABLES, caller_environ
 from rlaunch.launch.start import HIDDEN, Planned
@@ -23,7 +24,7 @@ _UNINTERESTING = {RUN_MARK, PROCESS_MARK, "PATH", "PWD"}
 def _describe(process: Process, caller: dict[str, str]) -> dict[str, Any]:
     environ = {
         name: value if name in _HARMLESS else HIDDEN
-        for name, value in sorted(process.env.items())
+        for name, value in sorted(without_hook(process.env).items())
         if name not in _UNINTERESTING and (name in _HARMLESS or caller.get(name) != value)
     }
     keys = ("name", "argv", "cwd", "cores", "after", "restart")

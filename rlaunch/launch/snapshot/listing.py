@@ -138,7 +138,7 @@ def _is_foreign(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, mark)) for mark in FOREIGN_MARKS)
 
 
-def _walk(top: str) -> Iterator[str]:
+def walk(top: str) -> Iterator[str]:
     """As git lists a folder: a link or another repository is one entry."""
     for folder, folders, names in os.walk(top):
         prefix = os.path.join(os.path.relpath(folder, top), "").removeprefix("./")
@@ -215,7 +215,7 @@ class Listing:
             untracked = _git_paths(repository, "--others", "--exclude-standard", cwd=top)
             if tracked or untracked:
                 return tracked or [], untracked or [], False
-        paths = list(itertools.islice(_walk(top), MAX_ENTRIES_OUTSIDE_GIT + 1))
+        paths = list(itertools.islice(walk(top), MAX_ENTRIES_OUTSIDE_GIT + 1))
         if len(paths) > MAX_ENTRIES_OUTSIDE_GIT:
             self.problems.append(
                 f"{top} is no git repository and holds over {MAX_ENTRIES_OUTSIDE_GIT:,} files, so only the code at "
@@ -224,7 +224,7 @@ class Listing:
             paths = [path for path in os.listdir(top) if not _is_foreign(os.path.join(top, path))]
             for name in list(paths):
                 if CONFIGURATION.search(name) or os.path.exists(os.path.join(top, name, "__init__.py")):
-                    inside = itertools.islice(_walk(os.path.join(top, name)), MAX_ENTRIES_OUTSIDE_GIT)
+                    inside = itertools.islice(walk(os.path.join(top, name)), MAX_ENTRIES_OUTSIDE_GIT)
                     paths += [f"{name}/{path}" for path in inside]
         return [], paths, repository is not None
 
@@ -251,7 +251,7 @@ class Listing:
         target = os.path.realpath(path)
         if is_within(path, target) or _is_foreign(target) or _OUTPUT_NAME.search(os.path.basename(path)):
             return
-        first = itertools.islice(_walk(target), 1000)  # a link to a data set is not searched to its end
+        first = itertools.islice(walk(target), 1000)  # a link to a data set is not searched to its end
         if CONFIGURATION.search(os.path.basename(path)) or any(name.endswith(CODE_SUFFIXES) for name in first):
             self.add_root(target)
 

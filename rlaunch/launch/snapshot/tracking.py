@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves import discovery
-from rlaunch.launch.snapshot import working_copy
+from rlaunch.launch.snapshot import results, working_copy
 from rlaunch.launch.snapshot.record import Snapshot, code_record, digest_of, take_again
 from rlaunch.machine.python import Interpreter
 from rlaunch.runs.files import wait_for_lock
@@ -168,3 +168,5 @@ class CodeTracker:
             self._note_interpreters()
         with self._logging():
             working_copy.leave(self._run)
+        with self._logging():
+            results.keep_replaced(self._run)

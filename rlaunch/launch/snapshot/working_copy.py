@@ -114,7 +114,7 @@ def _link(source: str, path: str, *, hard: bool, over: bool) -> None:
         os.replace(draft, path)
 
 
-def _free_name(path: str) -> str:
+def free_name(path: str) -> str:
     stem, suffix = os.path.splitext(path)
     return next(one for n in itertools.count(2) if not os.path.lexists(one := f"{stem}.{n}{suffix}"))
 
@@ -249,7 +249,7 @@ class WorkingCopy:
             return now
         target = os.readlink(copy) if os.path.islink(copy) else None
         if now.in_folder and is_taken:
-            real = _free_name(real)
+            real = free_name(real)
             now = replace(now, in_folder=0, renamed=os.path.basename(real))
         os.makedirs(os.path.dirname(real), exist_ok=True)
         if target is None:
@@ -326,7 +326,7 @@ class WorkingCopy:
         place = run.code / "written" / path.removeprefix(state.root + "/").lstrip("/")
         if os.path.exists(copy) and not os.path.islink(copy):
             place.parent.mkdir(parents=True, exist_ok=True)
-            place = Path(_free_name(str(place))) if place.exists() else place
+            place = Path(free_name(str(place))) if place.exists() else place
             shutil.copytree(copy, place, symlinks=True) if os.path.isdir(copy) else shutil.copy2(copy, place)
             with run.keeper_log.open("a") as log:
                 print(f"The run wrote {path}, which could not be put there. It is kept as {place}.", file=log)
@@ -338,7 +338,7 @@ class WorkingCopy:
             for name, entry in entries.items():
                 copy, real = self.base + os.path.join(folder, name), os.path.join(folder, entry.renamed or name)
                 if _points_at(real, copy) and os.path.isfile(copy):
-                    os.replace(shutil.copy2(copy, _free_name(os.path.join(folder, f".{name}"))), real)
+                    os.replace(shutil.copy2(copy, free_name(os.path.join(folder, f".{name}"))), real)
                 elif _points_at(real, copy):
                     os.unlink(real)
         self._record.remove()
