@@ -10,18 +10,40 @@ from rlaunch.common.errors import UserError
 
 
 def import_file(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A tmuxp file, Procfile or kit experiment.")],
-    path: Annotated[Path | None, typer.Option("--output", "-o", help="Write a new file, not to stdout.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A shell script, a tmuxp file, a Procfile or a starter-kit experiment."),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS...]", help="The arguments that you give the shell script.")
+    ] = None,
+    path: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a new file, and not to stdout.")
+    ] = None,
+    session: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Read this live tmux session, in place of a file.")
+    ] = None,
+    socket: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The socket of that session's server, if not the default.")
+    ] = None,
 ) -> None:
-    """Turn a tmuxp file, a Procfile or a starter-kit experiment into a profile.
+    """Turn a tmux or nohup script, a live tmux session, a tmuxp file or a Procfile into a profile.
+
+    It runs nothing that the file holds, and names on stderr each line that it does not carry over.
 
     \b
-    Example:
-      rlaunch import session.yaml -o profiles/mine.yaml
+    Examples:
+      rlaunch import launch.sh -o profiles/mine.yaml -- --workers 4
+      rlaunch import --session train
     """
-    from rlaunch.config.formats.importing import convert
+    from rlaunch.config.formats import importing  # the shell's grammar is slow to load
 
-    text, differences = convert(file.expanduser())
+    if session is not None and file is None:
+        text, differences = importing.convert_session(session, socket and socket.expanduser())
+    elif file and session is None and socket is None:
+        text, differences = importing.convert(file.expanduser(), arguments or ())
+    else:
+        raise UserError("Name a file, or else a live tmux session with --session NAME and perhaps --socket PATH.")
     for difference in differences:
         output.note(difference)
     if path is None:

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,11 @@ from rlaunch.config.placeholders import escape
 from rlaunch.config.schema import MAX_PROCESSES, PROFILE_VERSION
 
 THREADS_DIFFERENCE = "rlaunch sets OMP_NUM_THREADS and its like where they are unset. To choose, set `threads`."
+OPEN = "\ue002"  # stands for the brace of a placeholder that is meant as one
+
+
+def placeholder(name: str) -> str:
+    return f"{OPEN}{name}}}"
 
 
 @dataclass
@@ -27,14 +31,18 @@ class Entry:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def _escaped(value: str | list[str]) -> str | list[str]:
-    return escape(value) if isinstance(value, str) else list(map(escape, value))
+def _escaped(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return value and escape(value).replace(OPEN, "{")
 
 
 class Draft:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.python: str | None = None
+        self.uses_path = False  # any of its commands may look for `python` on PATH, as a script that it calls does
+        self.settings: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
         self.differences: list[str] = []
 
@@ -53,47 +61,50 @@ class Draft:
         self.entries[name] = entry
         return name
 
-    def _check_syntax(self, name: str, argv: list[str]) -> None:
-        if argv[1:2] == ["-c"] and argv[0] in ("bash", "sh") and shutil.which(argv[0]):
-            parsed = subprocess.run([argv[0], "-n", *argv[1:3]], capture_output=True, text=True, errors="replace")
-            if parsed.returncode:
-                problem = re.sub(r"^.*?\d: ", "", parsed.stderr.partition("\n")[0])
-                self.tell(f"{argv[0]} cannot read the command of '{name}': {problem}. Correct it.")
-
     def _python_on_path(self) -> str | None:
         """A shell looks on PATH. With no `python` key and no active environment, rlaunch would use its own."""
-        commands = (command for entry in self.entries.values() for command in shell.commands_in(_text(entry.argv)))
+        others = (entry for entry in self.entries.values() if not entry.settings.get("python"))
+        commands = (command for entry in others for command in shell.commands_in(_text(entry.argv)))
         used = {command.split()[0] for command in commands}
-        names = (name for name in ("python", "python3") if name in used and not os.path.isdir(name))
+        used = used & {"python", "python3"} or ({"python", "python3"} if self.uses_path else set())
+        names = (name for name in sorted(used) if not os.path.isdir(name))
         return next((name for name in names if shutil.which(name)), None)
 
+    def _shared_python(self) -> str | None:
+        """A monitor, or a step that makes folders, does as well in any."""
+        workers = [it for it in self.entries.values() if not it.is_viewer and it.argv[0] != "mkdir"]
+        pythons = {entry.settings.get("python") for entry in workers}
+        return pythons.pop() if len(pythons) == 1 else None
+
     def _shared_environ(self) -> dict[str, str | list[str]]:
-        first, *others = (entry.environ for entry in self.entries.values())
+        first, *others = [it.environ for it in self.entries.values() if it.argv[0] != "mkdir"] or [{}]
         if not others or any(isinstance(value, list) for environ in (first, *others) for value in environ.values()):
             return {}  # a process's list would see the shared variables, where it should see the caller's
-        return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+        return {name: value for name, value in first.items() if all(other.get(name, 0) == value for other in others)}
 
     def profile(self) -> dict[str, Any]:
         if not self.entries:
             raise UserError(" ".join([f"{self.path} holds no command to run.", *self.differences[:3]]))
-        shared, processes, python = self._shared_environ(), {}, self.python or self._python_on_path()
-        has_work = any(not entry.is_viewer and "ready" not in entry.settings for entry in self.entries.values())
+        shared, processes = self._shared_environ(), {}
+        python = self.python or self._shared_python() or self._python_on_path()
+        has_work = any(not (it.is_viewer or "exit" in it.settings.get("ready", ())) for it in self.entries.values())
         for name, entry in self.entries.items():
             if "\0" in "".join(entry.argv):
                 raise UserError(f"{self.path}: the command of '{name}' holds a NUL character. Remove it.")
-            self._check_syntax(name, entry.argv)
             # rlaunch takes both names for one interpreter, and on this machine they are two.
-            is_other = (python, entry.argv[0]) == ("python", "python3") and _found("python") != _found("python3")
+            own = entry.settings.get("python")
+            is_other = (own or python, entry.argv[0]) == ("python", "python3") and _found("python") != _found("python3")
             settings = {
                 "command": _escaped(["env"] * is_other + entry.argv),
-                "cwd": entry.cwd and escape(entry.cwd),
+                "cwd": _escaped(entry.cwd),
                 "environ": {key: _escaped(value) for key, value in entry.environ.items() if key not in shared},
                 **entry.settings,
+                "python": own != python and own,
             }
             if entry.is_viewer and has_work:
                 settings |= {"optional": True, "independent": False}
                 self.tell(f"'{name}' looks like a monitor, editor or prompt, so it is optional: it ends with the run.")
-            if "PATH" in entry.environ:
+            if "PATH" in entry.environ and not own:
                 self.tell("The folder of the run's Python goes in front of the PATH that the file sets.")
             processes[name] = {key: value for key, value in settings.items() if value}
         profile = {
@@ -101,6 +112,7 @@ class Draft:
             "description": f"Imported from {self.path.name}",
             "python": python,
             "environ": {key: _escaped(value) for key, value in shared.items()},
+            **self.settings,
             "processes": processes,
         }
         return {key: value for key, value in profile.items() if value}

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 _PLAIN_WORD = re.compile(r"""(?:[\w@%+=:,./-]|'[^'\n]*'|"[^"$`\\!\n]*")++""")
@@ -31,6 +32,7 @@ _PROMPT = re.compile(
     r"|(sudo )?su( -)?( \w+)?|sudo -[is]|(docker|podman|kubectl|srun) .* (\S*/)?(ba|z)?sh"
 )
 _OPERATOR = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|\d*[<>]&|&>|(?<!\S)#.*|(\|\||&&|\|&?|[;&\n`]|\$\()""")
+_STOCK_EXPORTS = re.compile(r"VIRTUAL_ENV\w*|PATH|PS1|PYTHONHOME|(TCL|TK)_LIBRARY|PKG_CONFIG_PATH")
 _HEREDOC_END = "END_OF_INPUT"
 
 
@@ -101,6 +103,16 @@ def is_viewer(lines: list[str]) -> bool:
     return bool(rest) and all(map(_only_shows, rest))
 
 
+def is_stock_venv(folder: str | Path) -> bool:
+    """Whether it is a venv to whose `activate` nobody has added anything."""
+    try:
+        script = Path(folder, "bin/activate").read_text(errors="replace")
+    except OSError:
+        return False
+    is_stock = all(map(_STOCK_EXPORTS.fullmatch, re.findall(r"(?m)^\s*export (\w+)", script)))
+    return is_stock and Path(folder, "pyvenv.cfg").exists() and not re.search(r"(?m)^\s*(source|\.|module|cd) ", script)
+
+
 def opens_prompt(line: str) -> bool:
     """Whether what is typed after this line goes to a program that it started, and not to the shell."""
     last = [*commands_in(line)][-1:]
@@ -115,7 +127,7 @@ def leaves_work_running(line: str) -> bool:
     return "&" in operators(line) and not is_viewer([line])
 
 
-def _definitions(script: str) -> Iterator[str]:
+def definitions(script: str) -> Iterator[str]:
     """Functions that an interactive shell has from ~/.bashrc. Without them the script would use the wrong Python."""
     if re.search(r"(?<![\w/-])conda (de)?activate\b", script) and not re.search(r"conda\.sh|shell\.bash", script):
         yield 'hook=$("${CONDA_EXE:-conda}" shell.bash hook) && eval "$hook" || exit'
@@ -146,7 +158,7 @@ def bash_script(lines: list[str]) -> str:
     As in a pane, a line that fails does not keep the next from running, and work in the background goes on.
     """
     found = {operator for line in lines for operator in operators(line)}
-    head, body, tail = list(_definitions("\n".join(lines))), list[str](), list[str]()
+    head, body, tail = list(definitions("\n".join(lines))), list[str](), list[str]()
     if found & {"|", "|&"} and can_report_pipes(lines):
         head.append("set -o pipefail")
     can_insert = "<<" not in "".join(lines) and all(map(_is_whole, lines))

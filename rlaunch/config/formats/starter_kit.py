@@ -1,12 +1,12 @@
 """An experiment of AIcrowd's Procgen starter kit, an RLlib configuration, as a profile."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 from msgspec import Meta
-from yaml import MappingNode, Node, ScalarNode
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from rlaunch.common.errors import UserError, suggest
 from rlaunch.common.fields import Fraction, Positive, Section, Size, Weight
@@ -22,6 +22,14 @@ _ENV_FILES = {"procgen_env_wrapper": "envs/procgen_env_wrapper.py", "stacked_pro
 _IMPALA_MODELS = ("impala_cnn_tf", "impala_cnn_torch")
 _IMPALA = {"convolutions": [], "impala": [16, 32, 32], "dense": [256]}
 MAX_BATCH_PER_WORKER = 4096
+# The settings that are one key of a profile, so that a grid over them is a sweep.
+_SWEPT_AS = {
+    "lr": "optimizer.learning_rate", "grad_clip": "optimizer.max_gradient_norm", "gamma": "agent.gamma",
+    "lambda": "agent.gae_lambda", "vf_loss_coeff": "agent.value_weight", "entropy_coeff": "agent.entropy_weight",
+    "clip_rewards": "agent.clip_rewards", "clip_param": "agent.ppo.clip", "vf_clip_param": "agent.ppo.value_clip",
+    "num_sgd_iter": "agent.ppo.epochs", "horizon": "env.max_steps", "seed": "seed", "env_config.env_name": "env.id",
+    **{f"env_config.{name}": f"env.procgen.{name}" for name in ProcgenSettings.__struct_fields__},
+}  # fmt: skip
 
 
 # The keys that carry over, with the defaults of RLlib 0.8's PPO.
@@ -85,8 +93,34 @@ def is_experiment(node: MappingNode) -> bool:
     return _keys(node).isdisjoint(Profile.__struct_fields__) and any("run" in _keys(v) for _, v in node.value)
 
 
+def _grids(node: Node, path: str = "") -> Iterator[tuple[str, Node, list[Node]]]:
+    """Each of Tune's `grid_search`es, with the key that it stands at and its values."""
+    for key, value in (
+        (pair for layer in document.layers(node) for pair in layer) if isinstance(node, MappingNode) else ()
+    ):
+        if (name := fold(str(key.value))) == "grid_search":
+            yield path.removeprefix("config."), node, value.value if isinstance(value, SequenceNode) else []
+        else:
+            yield from _grids(value, f"{path}.{name}".lstrip("."))
+
+
+def grid(root: MappingNode) -> dict[str, list[str]]:
+    """The values of the experiment's grid, by the profile key that each sets. Empty if it has none."""
+    axes = {}
+    for key, node, values in _grids(root.value[0][1]):
+        if not values or key not in _SWEPT_AS or not all(isinstance(value, ScalarNode) for value in values):
+            raise UserError(
+                f"{document.where(node)}: {key}: rlaunch cannot sweep this grid_search. It takes a list of values for "
+                f"{', '.join(name for name in _SWEPT_AS if '.' not in name)} or a key of env_config. Keep one value."
+            )
+        axes[_SWEPT_AS[key]] = [value.value for value in values]
+    return axes
+
+
 def _known_part(node: Node, kind: Any, ignored: list[str], prefix: str = "") -> Node:
     """`node` without the keys that `kind` lacks, whose names go to `ignored`."""
+    if "grid_search" in _keys(node):  # the sweep sets each value in turn
+        return next(_grids(node))[2][0]
     if not isinstance(node, MappingNode) or get_args(kind) or not issubclass(kind, Section):
         return node
     fields, kept = {field.name.rstrip("_"): field for field in msgspec.structs.fields(kind)}, []
@@ -194,9 +228,19 @@ def _read(root: MappingNode, tell: Callable[[str], object]) -> _Experiment:
 
 
 def translate(
-    root: MappingNode, workers: int | None, cores: int, gpus: int, tell: Callable[[str], object]
+    root: MappingNode,
+    workers: int | None,
+    cores: int,
+    gpus: int,
+    tell: Callable[[str], object],
+    given: Collection[str] = (),
 ) -> dict[str, Any]:
-    """`workers` is the number that the command line insists on."""
+    """`workers` is the number that the command line insists on, and `given` the keys that it sets."""
+    if open_keys := [key for key in grid(root) if key not in given]:
+        raise UserError(
+            f"{root.start_mark.name} holds a grid_search over {', '.join(open_keys)}, which is several runs. "
+            f"Run them all with `rlaunch sweep {root.start_mark.name}`, or keep one value in the file."
+        )
     experiment = _read(root, tell)
     config, agent = experiment.config, _AGENTS[experiment.run.casefold()]
     batch, used_gpus = fit_batch(config, workers, cores), min(math.ceil(config.num_gpus), gpus)

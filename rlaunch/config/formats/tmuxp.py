@@ -21,8 +21,6 @@ _TYPING = {"enter", "sleep_before", "sleep_after"}
 _SESSION_KEYS = {*_EVERY_LEVEL, "session_name", "windows", "before_script"}
 _WINDOW_KEYS = {*_EVERY_LEVEL, "window_name", "panes", "window_shell"}
 _PANE_KEYS = {*_EVERY_LEVEL, *_TYPING, "shell_command", "shell"}
-_STOCK_EXPORTS = re.compile(r"VIRTUAL_ENV\w*|PATH|PS1|PYTHONHOME|(TCL|TK)_LIBRARY|PKG_CONFIG_PATH")
-BEFORE_SCRIPT_SECONDS = 86_400
 
 Level = dict[str, Any]
 
@@ -53,18 +51,11 @@ def _is_on(value: Any) -> bool:
 
 
 def _stock_venv(line: str, cwd: str | None) -> str | None:
-    """The interpreter of the venv that `line` activates, unless people have added to its script."""
+    """The interpreter of the venv that `line` activates, if that is all that it does."""
     if not (match := re.fullmatch(r"(?:source|\.) +((?:~/)?[\w./-]+)/bin/activate", line.strip())):
         return None
     venv = Path(cwd or ".", os.path.expanduser(match[1]))
-    try:
-        script = (venv / "bin/activate").read_text(errors="replace") if (venv / "pyvenv.cfg").exists() else None
-    except OSError:
-        return None
-    if script is None or re.search(r"(?m)^\s*(source|\.|module|cd) ", script):
-        return None
-    is_stock = all(map(_STOCK_EXPORTS.fullmatch, re.findall(r"(?m)^\s*export (\w+)", script)))
-    return str(venv / "bin/python") if is_stock else None
+    return str(venv / "bin/python") if shell.is_stock_venv(venv) else None
 
 
 def _absorb(pane: _Pane) -> None:
@@ -232,7 +223,7 @@ class _Workspace:
             argv = shlex.split(str(Path(self._home, script)) if script.startswith(".") else script) or ["true"]
         except ValueError as error:
             raise self._refuse(f"`before_script`: {str(error).lower()}. Correct it.") from None
-        ready = {"exit": True, "timeout": BEFORE_SCRIPT_SECONDS}
+        ready = {"exit": True}
         return [self._draft.add("before-script", Entry(argv, self._folder or None, {}, settings={"ready": ready}))]
 
     def read(self) -> None:

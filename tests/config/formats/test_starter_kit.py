@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlaunch.common.errors import UserError
-from rlaunch.config import load
+from rlaunch.config import document, load
 from rlaunch.config.formats import starter_kit
 
 EXPERIMENT = """\ufeffmine:
@@ -95,3 +95,17 @@ def test_a_wrong_experiment_is_refused_with_its_line(tmp_path, right, wrong, mes
     (tmp_path / "kit.yaml").write_text(EXPERIMENT.replace(right, wrong))
     with pytest.raises(UserError, match=message):
         load.load_profile(tmp_path / "kit.yaml")
+
+
+def test_a_grid_is_a_sweep_and_never_one_run(tmp_path):
+    text = (
+        "mine: {run: PPO, config: {lr: {grid_search: [1.0e-4, 5.0e-4]}, env_config: {env_name: {grid_search: [maze]}}}}"
+    )
+    with pytest.raises(UserError, match=r"grid_search over optimizer\.learning_rate, env\.id.*rlaunch sweep"):
+        translated(tmp_path, text)
+    root = document.read_mapping(tmp_path / "kit.yaml")
+    assert starter_kit.grid(root) == {"optimizer.learning_rate": ["1.0e-4", "5.0e-4"], "env.id": ["maze"]}
+    assert starter_kit.translate(root, 1, 1, 0, print, given=starter_kit.grid(root))["env"]["id"] == "maze"
+    for ignored in ("kl_coeff", "lr_schedule"):
+        with pytest.raises(UserError, match=f"kit.yaml:1: {ignored}: rlaunch cannot sweep this grid_search"):
+            translated(tmp_path, f"mine: {{run: PPO, config: {{{ignored}: {{grid_search: [0, 1]}}}}}}")
