@@ -77,7 +77,9 @@ def locate(reference: str, extending: Path | None = None) -> Path:
 def _from_starter_kit(root: MappingNode, overrides: Sequence[Override], tell: Callable[[str], object]) -> Node:
     given = [override.node for override in overrides if fold(override.key) == "workers"]
     workers = Binder().bind(Workers | None, given, ("workers",)) if given else None
-    settings = starter_kit.translate(root, workers, usable_core_count(), len(visible_gpus(os.environ)), tell)
+    settings = starter_kit.translate(
+        root, workers, usable_core_count(), len(visible_gpus(os.environ)), tell, given={fold(o.key) for o in overrides}
+    )
     return document.from_value(settings, root.start_mark.name)
 
 
