@@ -31,6 +31,7 @@ from rlaunch.envs.wrappers import (
     reward_threshold,
 )
 
+_NUMBERS = {bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64}
 _PALETTE = np.random.default_rng(0).integers(48, 256, (256, 3), np.uint8) * (np.arange(256) > 0)[:, None]
 
 
@@ -210,7 +211,7 @@ class _InTurn(_GymBatch):
 
     def _advance(self, actions: Any) -> tuple[Any, Any, Any, Any]:
         observations, rewards, terminated, truncated, infos = zip(*_outcomes(self._inner, actions), strict=True)
-        if not isinstance(rewards[0], float) or not isinstance(terminated[0], bool | np.bool_):
+        if not _NUMBERS.issuperset(map(type, rewards + terminated + truncated)):
             rewards, terminated, truncated = (tuple(map(_only_number, row)) for row in (rewards, terminated, truncated))
         if self._has_no_mask and infos[0] and mask_in(infos[0]) is not None:
             raise UserError("The `info` of `step` has an action mask. Give that of `reset` one too.")

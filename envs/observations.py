@@ -108,7 +108,8 @@ class ChoiceReader(Reader):
 
     def read(self, value: Any) -> Array:
         result, offset = np.zeros(sum(self.counts), np.float32), 0
-        for choice, start, count in zip(np.ravel(value).tolist(), self.starts, self.counts, strict=True):
+        choices = [value] if type(value) is int else np.ravel(value).tolist()
+        for choice, start, count in zip(choices, self.starts, self.counts, strict=True):
             result[offset + int(choice) - start] = 1
             offset += count
         return result
