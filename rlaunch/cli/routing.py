@@ -26,7 +26,7 @@ from rlaunch.cli import options, output, subject
 from rlaunch.cli.commands import sweep as sweep_command
 from rlaunch.cli.commands.doctor import report
 from rlaunch.cli.commands.up import refuse_a_script
-from rlaunch.cli.hosts import HostFlags, copies_of, locate, name_on, runs_on_hosts
+from rlaunch.cli.hosts import HostFlags, copies_of, is_local, locate, name_on, runs_on_hosts
 from rlaunch.cli.views.status import headline, run_view
 from rlaunch.common.errors import RunError, UserError, some
 from rlaunch.config import load
@@ -130,7 +130,9 @@ def _route(invocation: Invocation) -> None:
     name, names = invocation.name, invocation.run_names()
     if not home.hosts_folder().is_dir() and not any(":" in one for one in [*names, *_listed(invocation.get("words"))]):
         invocation.here()
-    elif name == "sweep":
+        return
+    _refuse_what_needs_a_host(invocation)
+    if name == "sweep":
         _route_sweep(invocation)
     elif not names:
         _route_nameless(invocation)
@@ -149,6 +151,18 @@ def _route(invocation: Invocation) -> None:
         invocation.here(**changes)
     else:
         raise UserError(f"These runs are on different machines. Give `rlaunch {name}` those of one at a time.")
+
+
+def _refuse_what_needs_a_host(invocation: Invocation) -> None:
+    for flag in ("after", "first") if invocation.name != "diff" else ():
+        if (name := invocation.get(flag)) and not is_local(name) and (remote := locate(name)):
+            raise UserError(f"--{flag}: {name} is on {remote.host.name}. Add --host {remote.host.name}.")
+    for name in invocation.run_names() if invocation.name == "rerun" else ():
+        if runs_on_hosts(name, only_live=False):
+            raise UserError(
+                f"The runs of {name} are on its hosts. `rlaunch sweep {name}` retries those that failed. "
+                "For today's code, name runs, or sweep under a new --name."
+            )
 
 
 def _locate_for(invocation: Invocation, name: str) -> Remote | None:

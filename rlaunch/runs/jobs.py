@@ -52,6 +52,11 @@ class JobState(NamedTuple):
         """A controller that does not answer has stopped no job."""
         return self.name in ("RUNNING", "UNKNOWN")
 
+    @property
+    def is_held(self) -> bool:
+        """It waits for something other than nodes, so it will not start in a moment."""
+        return self.name == "PENDING" and self.reason.startswith(("Dependency", "JobHeld", "BeginTime"))
+
 
 def _is_submit_limit(said: str) -> bool:
     """One sentence stands for all of a site's limits. The line before it names the limit, where Slurm gives one."""

@@ -85,6 +85,8 @@ def test_names_that_disagree_on_the_machine_are_refused(far, typed, ended_run):
     ended_run(home.home() / "runs/local")
     for words, problem in {
         "clean local ppo --yes": "on different machines",
+        "run --after ppo -- true": "Add --host far",
+        "queue --first far:ppo": "Add --host far",
         "logs near:ppo --host far": "--host names far",
         "logs --host-python /bin/python": "Add --host NAME",
         "sweep --host far --hosts a,b -- true": "Choose one",

@@ -204,6 +204,44 @@ def test_an_existing_allocation_is_used_and_a_sweep_queues_its_runs(cluster, log
     assert len({login.json("status", run["name"])["job"] for run in swept}) == 2
 
 
+SAVES_AT_THE_END = """
+import pathlib, sys, time
+saved = pathlib.Path(sys.argv[1], "saved")
+try:
+    print("began", flush=True)
+    time.sleep(0 if saved.exists() else 600)
+finally:
+    time.sleep(0.5)
+    saved.write_text("model")
+"""
+
+
+def test_a_run_follows_another_through_its_requeue_and_never_one_that_was_cancelled(cluster, login):
+    def submit(name, *flags, command):
+        login.run("run", "-m", "slurm", "--name", name, "--slurm-option=--hold", *flags, "--", *command)
+        return login.dir(name).job.require().id
+
+    login.prefix = cluster.network.enter
+    first = submit("first", command=python(SAVES_AT_THE_END, "{run_dir}"))
+    second = submit("second", "--after", "first", command=["cat", "{after.run_dir}/saved"])
+    cancelled = submit("cancelled", command=SLEEP)
+    never = submit("never", "--after", "cancelled", command=SLEEP)
+    assert f"afterok:{first}" in cluster.run("squeue", "-h", "-j", second, "-o", "%E")
+    cluster.run("scancel", cancelled)
+    cluster.run("scontrol", "release", f"{first},{second},{never}")
+
+    eventually(lambda: (log := login.dir("first").log("main")).exists() and "began" in log.read_text())
+    cluster.run("scancel", "--batch", "--signal=USR1", first)  # as Slurm does before the time limit
+    eventually(lambda: cluster.run("squeue", "-h", "-j", first, "-o", "%T") == "PENDING")
+    assert (login.dir("first").output / "saved").exists() and not login.dir("second").keeper.exists()
+    time.sleep(1)  # Slurm fails a job that starts again in the second in which it was requeued
+    cluster.run("scontrol", "update", f"JobId={first}", "StartTime=now")
+    assert login.json("wait", "second")["state"] == "finished"
+    assert "model" in login.dir("second").log("main").read_text()
+    skipped = login.json("wait", "never", code=1)
+    assert "cancelled did not finish" in skipped["reason"] and not login.dir("never").keeper.exists()
+
+
 def test_a_search_makes_a_job_of_each_trial_and_prunes_there(cluster, login):
     trial = """
         trap 'touch saved; exit' TERM

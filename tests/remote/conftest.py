@@ -1,1 +1,0 @@
-from ssh_hosts import lab as lab
