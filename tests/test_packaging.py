@@ -1,7 +1,9 @@
-"""The light install is the same package with fewer requirements. `.ci/light` installs and tries it."""
+"""How the package is put together. `.ci/light` installs and tries its light form."""
 
+import graphlib
 import tomllib
 
+import grimp
 from harness import REPOSITORY
 
 
@@ -17,3 +19,9 @@ def test_the_light_install_differs_only_by_what_it_leaves_out():
     assert light["tool"]["setuptools"] == full["tool"]["setuptools"]
     for key in ("name", "version", "requires-python", "scripts"):
         assert light["project"][key] == full["project"][key]
+
+
+def test_no_module_imports_in_a_circle():
+    graph = grimp.build_graph("rlaunch", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100

@@ -22,9 +22,9 @@ from rlaunch.common.errors import RunError
 from rlaunch.common.printable import printable
 from rlaunch.config.notify import NotifySettings
 from rlaunch.keeper import process_tree
+from rlaunch.launch.hook import log_line, open_log, start_hook
 from rlaunch.launch.runner_start import QueueFolder, start_runner
 from rlaunch.machine.python import module_argv
-from rlaunch.notify.hook import log_line, open_log, start_hook
 from rlaunch.runs import home
 from rlaunch.runs.files import Record
 from rlaunch.runs.identity import Identity

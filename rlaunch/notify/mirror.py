@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 
 from rlaunch.config.stored import stored_profile
 from rlaunch.curves.reading import Curves
+from rlaunch.launch.hook import say
 from rlaunch.launch.notifier import WatchDir
-from rlaunch.notify.hook import say
 from rlaunch.notify.redaction import shareable_settings
 from rlaunch.notify.trackers import TRACKERS, Description, Tracker
 from rlaunch.results.reading import means

@@ -14,8 +14,8 @@ from in_process import profile_with
 from rlaunch.config.load import parse_assignment
 from rlaunch.config.notify import NotifySettings, hide_hooks
 from rlaunch.launch import notifier, resuming, start
+from rlaunch.launch.hook import start_hook
 from rlaunch.launch.notifier import notify_log
-from rlaunch.notify.hook import start_hook
 from rlaunch.runs.rundir import RunDir
 
 RECORD = 'cat > status.json; echo "$RLAUNCH_SUMMARY" >> told'
