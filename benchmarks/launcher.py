@@ -1,12 +1,12 @@
-"""The launcher's own costs, each beside a baseline from the same run. Needs tmuxp (`--tmuxp PATH`)."""
+"""The launcher's own costs, each beside a baseline from the same run. With tmuxp, it is timed too."""
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import chdir
 from pathlib import Path
 from statistics import median
 
@@ -56,41 +56,17 @@ def tmuxp_seconds(tmuxp: str, scratch: Path, count: int, shell: str) -> float:
         time.sleep(0.5)
 
 
-def run_seconds(folder: Path) -> float:
-    with chdir(folder):
-        seconds = timed(rlaunch, "run", "--", "sleep", 100)
-    rlaunch("down", "--all")
-    time.sleep(0.5)
-    return seconds
-
-
-def one_command(tmuxp: str, scratch: Path) -> None:
-    """In turns, so that a change in the machine's speed meets both. In a repository, a run also keeps its code."""
-    folders = {"run, in an empty folder": scratch / "empty", "run, in this repository": Path(__file__).parent}
-    (scratch / "empty").mkdir()
-    ours, theirs = [], []
-    for _ in range(5 * REPEATS):
-        ours.append([run_seconds(folder) for folder in folders.values()])
-        theirs.append([tmuxp_seconds(tmuxp, scratch, 1, shell) for shell in SHELLS.values()])
-    for place, own_times in zip(folders, zip(*ours, strict=True), strict=True):
-        for label, times in zip(SHELLS, zip(*theirs, strict=True), strict=True):
-            report(place, median(own_times), label, median(times))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tmuxp", default="tmuxp")
-    parser.add_argument("--quick", action="store_true", help="only time `rlaunch run`")
+    parser.add_argument("--repeats", type=int, default=REPEATS)
     options = parser.parse_args()
     with private_home() as scratch:
-        one_command(options.tmuxp, scratch)
-        if options.quick:
-            return
         profile = scratch / "sleepers.yaml"
         profile.write_text("processes: {job: {command: sleep 600, count: '{workers}'}}")
-        ten, few, many = (life_cycle(profile, count, repeats) for count, repeats in ((10, REPEATS), (8, 3), (80, 3)))
+        ten, few, many = (life_cycle(profile, count, options.repeats) for count in (10, 8, 80))
         report("status", ten["status"], "import torch", typical(subprocess.run, [sys.executable, "-c", "import torch"]))
-        for label, shell in SHELLS.items():
+        for label, shell in SHELLS.items() if shutil.which(options.tmuxp) else ():
             baseline = median(tmuxp_seconds(options.tmuxp, scratch, 10, shell) for _ in range(3))
             report("10 processes have started", ten["started"], label, baseline)
             report("up has also seen them stay alive", ten["up"], label, baseline)

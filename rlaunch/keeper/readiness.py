@@ -73,7 +73,7 @@ class Check:
             os.execvpe(self._wanted.command[0], self._wanted.command, self._process.env)
 
     def poll(self, exits: Mapping[int, int]) -> None:
-        if self.pid in exits:
+        if self.pid and self.pid in exits:
             passed = exits[self.pid] == 0
             self.has_passed, self.failures = self.has_passed or passed, 0 if passed else self.failures + 1
             self._due = time.monotonic() + self._every

@@ -10,6 +10,7 @@ The signal goes first to the processes that do the work. The others get theirs i
 """
 
 import os
+import re
 import signal
 import time
 from collections import defaultdict
@@ -70,6 +71,7 @@ class Snapshot:
         calls = {_read(str(thread / "wchan")) for thread in self._threads()}
         calls = {call for call in calls if "futex" not in call}
         self.only_waits = bool(calls) and all("do_wait" in call or "sigsuspend" in call for call in calls)
+        self.only_reads = bool(calls) and all(re.search("do_wait|pipe_(read|wait)|poll", call) for call in calls)
 
     def _threads(self) -> list[Path]:
         try:
@@ -170,7 +172,7 @@ class OrderlyStop:
         self._sent: dict[int, int] = {}
         self._needed_at: dict[int, float] = {}
         self._began = self._signalled_at = time.monotonic()
-        self._activity = Activity([])
+        self._activity, self._head_start = Activity([]), timeout / 3
 
     def _survey(self, may_pause: bool) -> None:
         """A shell may start its next command just before it is paused, so ask again until nothing is new."""
@@ -191,10 +193,12 @@ class OrderlyStop:
         children = self._children[parent.pid]
         if parent.is_shell or parent.is_wrapper:
             return children
-        if not parent.only_waits:
-            return []
         # It may have helpers too, which Ctrl-C in a terminal would spare.
-        return [one for one in children if one.group == parent.group and not one.ignores(signal.SIGINT)] or children
+        in_front = [one for one in children if one.group == parent.group and not one.ignores(signal.SIGINT)]
+        if parent.only_waits:
+            return in_front or children
+        # It captures their output, as `conda run` does, and so must not be paused.
+        return [one for one in in_front if parent.only_reads and one.writes - parent.writes and not one.reads]
 
     def _reads_a_pipeline(self, member: Snapshot) -> bool:
         """Whether a shell has connected its input to a process that still lives."""
@@ -212,14 +216,17 @@ class OrderlyStop:
 
     def _is_left_to_an_ancestor(self, member: Snapshot, now: float) -> bool:
         # An ancestor that does nothing may be waiting for the Ctrl-C that a terminal sends to its whole group.
-        has_idled = now - max(self._began, self._activity.wrote_at) > self._timeout / 3
+        has_idled = now - max(self._began, self._activity.wrote_at) > self._head_start
         child = member
         while parent := self._members.get(child.parent):
             if child not in self._awaited_by(parent):
                 if parent.pid in self._alive and not (has_idled and child.group == parent.group):
                     return True
-                if now - self._activity.saving.get(member.pid, float("-inf")) < SHORT_SECONDS:
-                    return True  # the ancestor has passed the signal on
+                # A launcher may have passed the signal on before it exited.
+                is_launched = child.name.endswith((".py", ".sh")) and child.words != parent.words
+                is_saving = now - self._activity.saving.get(member.pid, float("-inf")) < SHORT_SECONDS
+                if is_saving or (is_launched and now - self._began < self._head_start):
+                    return True
             child = parent
         return False
 
@@ -287,7 +294,7 @@ class OrderlyStop:
             now = time.monotonic()
             self._alive = {one.pid for one in left if (it := self._members.get(one.pid)) and it.identity == one}
             if (latest := limit()) != allowed:
-                allowed, allowed_at = latest, now
+                allowed, allowed_at, self._head_start = latest, now, min(self._timeout, latest or 0) / 3
             if allowed is not None and now - allowed_at >= allowed:
                 forced_after = allowed
                 break

@@ -40,14 +40,19 @@ FORWARDER = """
 import os, signal, subprocess, sys, time
 name, how, place = sys.argv[1:]
 ranks = []
+def forward(number, _):
+    for rank in ranks:
+        rank.send_signal(number)
+    if how == "exit":
+        os._exit(0)
 for number in (signal.SIGINT, signal.SIGTERM)[: 1 + (place == "session")]:
-    signal.signal(number, lambda number, _: [rank.send_signal(number) for rank in ranks])
+    signal.signal(number, forward)
 for one in (name + "-too", name):
     ranks.append(subprocess.Popen([sys.executable, "f.py", one], start_new_session=place == "session"))
     while one != name and not os.path.exists(one + ".up"):
         time.sleep(0.05)
 for rank in ranks:
-    rank.wait(600 if how == "poll" else None)
+    rank.wait(None if how == "wait" else 600)
 """
 SLOW_SAVE = """
 import os, time
@@ -149,13 +154,15 @@ def test_a_script_with_no_handler_runs_its_finally_once_behind_any_wrapper(cli):
         "uv": "exec uv run --offline --no-project --no-cache --python {python} f.py uv",
         "timeout": "timeout 600 python f.py timeout",
         "run": """exec python -c 'import subprocess; subprocess.run(["python", "f.py", "run"])'""",
+        "captured": """exec python -c 'import subprocess as s; s.check_output(["python", "f.py", "captured"])'""",
+        "leaves": "exec python forward.py leaves exit session",
         "waits": "exec python forward.py waits wait group",
         "polls": "exec python forward.py polls poll group",
         "sessions": "exec python forward.py sessions poll session",
     }
     cli.up(cli.profile(**{name: trainer(name, script) for name, script in scripts.items()}))
     assert "kill" not in cli.run("down").stdout
-    forwarded = {f"{name}-too" for name in ("waits", "polls", "sessions")}
+    forwarded = {f"{name}-too" for name in ("leaves", "waits", "polls", "sessions")}
     assert {path.stem for path in cli.folder.glob("*.saved")} == scripts.keys() | forwarded
     assert not (cli.folder / "never.up").exists()
 

@@ -21,6 +21,7 @@ from rlaunch.launch import notifier
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.shutdown import ask_to_stop, stop_run
 from rlaunch.launch.start import Planned
+from rlaunch.runs import jobs
 from rlaunch.runs.rollback import restore_outcome
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, is_live, read_status
@@ -106,7 +107,8 @@ def _await_work(run: RunDir, signals: list[int]) -> RunStatus:
     console, next_line, patience = output.console(stderr=True), 0.0, time.monotonic() + QUEUE_PATIENCE_SECONDS
     with console.status("Starting") as spinner:
         while (status := read_status(run)).state == "starting" and not signals:
-            if status.reason and time.monotonic() > patience:
+            is_held = (job := run.job.read()) is not None and jobs.state_of(run, job).is_held
+            if status.reason and (is_held or time.monotonic() > patience):
                 break
             spinner.update(_describe_start(status))
             if not console.is_terminal and time.monotonic() > next_line:
