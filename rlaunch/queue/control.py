@@ -22,7 +22,7 @@ from rlaunch.launch import notifier, plan, start
 from rlaunch.launch.agent_class import with_parent
 from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.runner_start import queue_name, start_runner, this_machine
-from rlaunch.launch.snapshot.record import Snapshot
+from rlaunch.launch.snapshot.record import Snapshot, take_again
 from rlaunch.machine.python import choose_python
 from rlaunch.notify.hook import start_hook
 from rlaunch.queue import submit
@@ -87,12 +87,16 @@ def _goes_on(folder: SweepDir, wanted: Sweep, now: Snapshot | None, is_named: bo
             f"The runs of {folder.name} failed{' and the code has changed since' * is_edited}, so this is a new sweep."
         )
         return False
-    if is_edited:
-        tell(
-            f"The code has changed since {folder.name} began, and it keeps to the code that it began with. "
-            "To sweep today's code, give a new --name."
-        )
     return True
+
+
+def _tell_of_edits(folder: SweepDir, tell: Tell) -> None:
+    with suppress(RunError, OSError):
+        if (kept := folder.read().code) and take_again(Snapshot.open(folder.code).code).code.digest != kept:
+            tell(
+                f"The code has changed since {folder.name} began, and it keeps to the code that it began with. "
+                f"To try its failures with today's code: rlaunch rerun {folder.name} --state failed --latest-code"
+            )
 
 
 def open_sweep(wanted: Sweep, name: str | None, mode: Mode | None, on_hosts: bool, tell: Tell) -> SweepDir:
@@ -178,6 +182,8 @@ def _sweep_entry(folder: SweepDir, attempt: Attempt, needs: Needs | None = None)
 def begin(folder: SweepDir, parallel: int | None, hosts: list[str] | None, tell: Tell) -> None:
     """Put the sweep into this machine's queue. One that another queue is working on is left there."""
     queue, sweep, environ, name = Queue(), folder.read(), plan.caller_environ(), folder.name
+    if folder.log.exists():  # it has begun before
+        _tell_of_edits(folder, tell)
     if not (folder.is_running() or read_sweep_status(folder).left):  # so that its hook does not run again
         tell(f"{name} has no runs left to make.")
         return

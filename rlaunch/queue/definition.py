@@ -13,6 +13,7 @@ from rlaunch.common.errors import UserError, suggest
 from rlaunch.config import document, load
 from rlaunch.config.binding import fold
 from rlaunch.config.command import command_name, command_profile
+from rlaunch.config.formats import starter_kit
 from rlaunch.config.placeholders import used_by
 from rlaunch.config.schema import Profile
 from rlaunch.queue import search as searching
@@ -132,7 +133,8 @@ def _from_wandb(
     )  # fmt: skip
     count = asked.trials or file.run_cap or search.size()
     if count > MAX_RUNS:
-        raise UserError(f"{path} would make more than {MAX_RUNS:,} runs. Add --trials N, or a `run_cap`.")
+        cause = "has no end" if math.isinf(count) else f"makes more than {MAX_RUNS:,} runs"
+        raise UserError(f"The sweep in {path} {cause}. Add --trials N, or a `run_cap`.")
     search = replace(search, trials=int(count))
     if search.prune or search.target is not None or search.sampler == "tpe" or (metric and search.sampler == "random"):
         draft.search = search
@@ -198,7 +200,14 @@ def _draft(source: Path | Sequence[str], changes: Sequence[load.Override], asked
         profile = load.load_profile(source, [*changes, *cell], tell=tell)
         return load.amend(profile, tag) if tag and not profile.built_in else profile
 
-    return _from_flags(profile_with, asked)
+    draft = _from_flags(profile_with, asked)
+    typed = [*(change.key for change in changes), *draft.axes, *(draft.search.space if draft.search else ())]
+    listed = starter_kit.grid(root) if starter_kit.is_experiment(root) else {}
+    if own := {key: values for key, values in listed.items() if fold(key) not in map(fold, typed)}:
+        if draft.search:
+            raise UserError(f"{source} has a grid over {', '.join(own)}. In a search, give each a --search or a --set.")
+        draft.axes = own | draft.axes
+    return draft
 
 
 def define(

@@ -75,7 +75,7 @@ class Search(Struct, frozen=True, kw_only=True):
     metric: str = RETURN
     minimize: bool = False
     bands: tuple[int, ...] = ()  # if given, trials are judged after these counts of logged values, as in Hyperband
-    eta: float = 2  # one trial in this many goes on
+    eta: float = 2  # about one trial in this many goes on
     target: float | None = None  # no trial is drawn once one has reached it
 
     @property
@@ -287,8 +287,9 @@ def judge(search: Search, record: Trials, trial: Trial, curve: Curve) -> bool:
         ranked = sorted(
             search.sign * other.reports[str(number)] for other in record.trials if str(number) in other.reports
         )
-        kept = max(int(len(ranked) / search.eta), 1)
-        is_behind = not is_finite or (len(ranked) > MIN_RIVALS and search.sign * value > ranked[kept - 1])
+        share = int(len(ranked) / search.eta)
+        kept = share + 1 if search.bands else share if len(ranked) > MIN_RIVALS else len(ranked)
+        is_behind = not is_finite or search.sign * value > ranked[kept - 1]
         if is_behind and trial.state == "open":
             where = f"after {place:,} logged values" if search.bands else f"at step {place:,}"
             trial.is_behind, trial.reason = (

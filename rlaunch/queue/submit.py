@@ -58,6 +58,28 @@ def find_predecessor(reference: str) -> tuple[str, str]:
     return name, str(output)
 
 
+def _latest_rerun(name: str) -> str:
+    """Of a run that did not finish, the rerun that has taken its place. Any other name stays as it is."""
+    if (run := home.listed_run(name)) is None or sweeps.state_of(run) in ("live", "finished"):
+        return name
+    manifests = ((other.name, other.manifest_file.read()) for other in home.all_runs())
+    began = run.manifest().launches[0].time
+    reruns = [(one.launches[0].time, other) for other, one in manifests if one and one.rerun_of == name]
+    return _latest_rerun(max(reruns)[1]) if reruns and max(reruns)[0] > began else name
+
+
+def _predecessor_of(run: RunDir, or_its_rerun: bool = False) -> tuple[str, str] | None:
+    """What the run waits for when it is started again. One that has started before can do without."""
+    if (name := run.manifest().after) is None:
+        return None
+    try:
+        return find_predecessor(_latest_rerun(name) if or_its_rerun else name)
+    except UserError:
+        if run.keeper.exists():
+            return None
+        raise
+
+
 # GPUs
 
 
@@ -168,13 +190,12 @@ def up(
     request: start.Request, dry_run: bool = False, queued: bool = False, pooled: bool = False, after: str | None = None
 ) -> start.Planned:
     """`start.up`, with `--queue`, `--after` and `--gpus auto`. A rerun takes the place of its original in its sweep."""
-    check_mode(request.profile, request.mode, queued or after is not None, "--queue" if queued else "--after")
-    if after is not None:
-        name, output = find_predecessor(after)
-        request = dataclasses.replace(request, after=name, after_dir=output)
-    else:  # a rerun keeps its original's `after_dir`, and has nothing to wait for
-        request = dataclasses.replace(request, after=None)
-    planned = _up(request, dry_run, queued or after is not None, pooled)
+    original = home.listed_run(request.rerun_of) if request.rerun_of else None
+    found = find_predecessor(after) if after is not None else original and _predecessor_of(original, or_its_rerun=True)
+    name, output = found or (None, request.after_dir)
+    must_wait = name is not None and (after is not None or not has_finished(name))
+    check_mode(request.profile, request.mode, queued or must_wait, "--queue" if queued else "--after")
+    planned = _up(dataclasses.replace(request, after=name, after_dir=output), dry_run, queued or must_wait, pooled)
     if request.sweep and request.rerun_of and not dry_run and (folder := sweeps.existing(request.sweep)):
         with Queue().locked():
             folder.add_rerun(planned.run.name, request.rerun_of)
@@ -196,8 +217,7 @@ def resume(
         return go_on(changes)  # which says why it cannot
     environ, profile, manifest = plan.caller_environ(), amend(asked_profile(run), changes), run.manifest()
     effective_mode = mode or manifest.mode
-    # One that never started still follows its predecessor.
-    after = find_predecessor(manifest.after)[0] if manifest.after and not run.keeper.exists() else None
+    after = found[0] if (found := _predecessor_of(run)) else None
     queued = queued or (after is not None and not has_finished(after))
     check_mode(profile, effective_mode, queued)
 

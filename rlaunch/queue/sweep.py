@@ -50,9 +50,12 @@ def completed(job: Profile, choices: Mapping[str, Sequence[str]], parameters: li
     switches += [f"vars.{name}" for name in job.vars if name.startswith("_flag.")]
     off = {f"{{{key}}}" for key in switches if job.vars.get(key.removeprefix("vars.")) == ""}
 
+    def is_option(word: str) -> bool:
+        return word.startswith("-") and "=" not in word
+
     def without_them(process: ProcessSettings) -> ProcessSettings:
         words = split_command(process.command)
-        kept = [word for before, word in itertools.pairwise(["", *words]) if word not in off or before[:1] != "-"]
+        kept = [word for before, word in itertools.pairwise(["", *words]) if word not in off or not is_option(before)]
         return process if kept == words else replace(process, command=tuple(kept))
 
     return replace(job, processes={name: without_them(one) for name, one in job.processes.items()}) if off else job
@@ -320,6 +323,13 @@ class SweepDir:
         )
         return [*filter(None, map(self._member, dict.fromkeys([*numbered, *(self.reruns.read() or {})])))]
 
+    def current_runs(self) -> list[RunDir]:
+        """Without the unfinished ones whose place a rerun has taken."""
+        reruns = self.reruns.read() or {}
+        current = {run.name for run in map(self.run, set(reruns.values())) if run}
+        replaced = {*reruns, *map(self.run_name, reruns.values())} - current
+        return [run for run in self.runs() if run.name not in replaced or state_of(run) == "finished"]
+
     def add_rerun(self, name: str, original: str) -> None:
         if (index := self.index_of(original)) is not None:
             self.reruns.write((self.reruns.read() or {}) | {name: index})
@@ -338,10 +348,14 @@ class SweepDir:
     def link_outputs(self) -> None:
         """Its `{after.run_dir}` has a link to the `{run_dir}` of each run that has finished."""
         self.outputs.mkdir(exist_ok=True)
-        for index, state in enumerate(self.states()):
-            if state == "finished" and (run := self.run(index)):
-                with suppress(FileExistsError):
-                    (self.outputs / run.name).symlink_to(run.output)
+        runs = (self.run(index) for index, state in enumerate(self.states()) if state == "finished")
+        wanted = {run.name: run.output for run in runs if run}
+        for link in self.outputs.iterdir():
+            if link.is_symlink() and link.readlink() != wanted.get(link.name):
+                link.unlink(missing_ok=True)
+        for name, output in wanted.items():
+            with suppress(FileExistsError):
+                (self.outputs / name).symlink_to(output)
 
     # Its result
 
@@ -493,7 +507,7 @@ def going_sweep_of(run: RunDir) -> SweepDir | None:
 
 def runs_named(name: str) -> list[RunDir]:
     """One run, or a sweep's."""
-    return folder.runs() if (folder := named(name)) else [home.find_run(name)]
+    return folder.current_runs() if (folder := named(name)) else [home.find_run(name)]
 
 
 def goal_of(name: str) -> tuple[str, bool] | None:

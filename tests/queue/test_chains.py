@@ -59,7 +59,7 @@ def test_each_step_of_a_chain_runs_once_though_the_runner_is_killed_at_each_link
     assert cli.read("scores").split() == ["10", "11", "12", "13"]
 
 
-def test_a_failure_ends_the_chain_behind_it_and_resuming_takes_it_up(cli):
+def test_a_failure_ends_the_chain_behind_it_and_a_rerun_takes_it_up(cli):
     cli.run("run", *NOHUP, "--name", "a", *step("[ -e fixed ]"))
     cli.run("run", *NOHUP, "--name", "b", "--after", "a", "--", "sh", "-c", "echo b >> starts")
     cli.run("sweep", "--name", "c", "--after", "b", "--detach", "--", "true")
@@ -70,10 +70,9 @@ def test_a_failure_ends_the_chain_behind_it_and_resuming_takes_it_up(cli):
     assert cli.read("starts") == "a\n" and not cli.dir("c-1").path.exists()
 
     os.rename(cli.folder / "go-a", cli.folder / "fixed")
-    cli.run("resume", "a")
-    assert cli.json("resume", "b")["state"] == "queued"
+    assert cli.run("rerun", "a", "b").stderr.count("waits for a-rerun to finish") == 1
     cli.write("go-a", "")
-    assert cli.json("wait", "b")["state"] == "finished" and cli.read("starts").split() == ["a", "a", "b"]
+    assert cli.json("wait", "b-rerun")["state"] == "finished" and cli.read("starts").split() == ["a", "a-rerun", "b"]
 
 
 def test_a_paused_queue_is_reordered_and_down_all_starts_nothing_that_waits(cli):

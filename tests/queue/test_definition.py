@@ -51,6 +51,15 @@ def test_a_switch_that_is_off_is_left_out(command):
         assert [sorted(argv(job)) for job in jobs] == [["--anneal", "--cuda"], ["--cuda"]]
 
 
+def test_the_grid_in_a_tune_experiment_is_swept_unless_the_key_is_given(tmp_path):
+    (path := tmp_path / "x.yaml").write_text(
+        "mine:\n  run: PPO\n  config:\n    lr:\n      grid_search: [1.0e-4, 5.0e-4]\n"
+    )
+    for settings, rates in ((["steps=100"], [1e-4, 5e-4]), (["steps=100", "optimizer.learning_rate=1"], [1])):
+        jobs = define(path, [*map(load.parse_assignment, settings)], Asked(), None, None, print).jobs
+        assert [job.optimizer.learning_rate for job in jobs] == rates
+
+
 def test_the_code_that_is_frozen_covers_every_listed_value():
     grid = swept("echo {vars.a} {vars.b}", grid=["vars.a=1,2,3", "vars.b=x,y"], seeds=5).samples()
     assert len(grid) == 4 and {word for job in grid for word in argv(job)} == set("123xy")

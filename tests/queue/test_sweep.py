@@ -116,7 +116,7 @@ def test_a_rerun_with_the_fix_takes_the_place_of_the_run_that_failed_and_the_low
     cli.refused("sweep", *flags, "--", "sh", "job.sh", "{vars.x}", code=1)
     cli.write("job.sh", "echo 1 $1")
     cli.run("rerun", "s-1", "--latest-code", "--name", "again", "--queue")
-    assert (status := cli.json("wait", "s"))["state"] == "finished" and status["finished"] == 2
+    assert sorted(run["name"] for run in cli.json("sweep", "s")["runs"]) == ["again", "s-2"]
     assert re.search(r"again .*x=1", cli.run("status", "s", env={"COLUMNS": "200"}).stdout)
     assert "Taking again, the run with the lowest return" in cli.run("eval", "s", code=None).stderr
 

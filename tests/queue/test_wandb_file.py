@@ -93,10 +93,10 @@ def test_hyperband_keeps_the_best_third_at_each_band_and_a_target_ends_the_searc
     wanted, record = read(GRID + stops).search, Trials()
     assert (wanted.bands, wanted.trials, wanted.sampler) == ((3, 9), 4, "grid")
     stopped = []
-    for loss in (2, 3, 4, 1):
+    for loss in (2, 4, 3, 9):
         record.trials.append(search.draw(wanted, record.trials, 0))
         stopped.append(search.judge(wanted, record, record.trials[-1], list(enumerate([loss] * 4))))
-    assert stopped == [False, False, True, False] and len({str(trial.drawn) for trial in record.trials}) == 4
+    assert stopped == [False, True, False, True] and len({str(trial.drawn) for trial in record.trials}) == 4
     counts = [search.trial_count(wanted, [Trial(drawn={}, state="finished", value=loss)]) for loss in (0.6, 0.4)]
     assert counts == [4, 1]
 

@@ -122,9 +122,10 @@ def _show_search(folder: SweepDir, search: Search, status: SweepStatus) -> None:
     valued = [trial for trial in status.trials if trial.value is not None and trial.state != "failed"]
     valued.sort(key=lambda trial: (trial.state != "finished", search.sign * (trial.value or 0), trial.step))
     keys = (key.removeprefix("vars.") for key in search.space)
-    table = output.table("trial", "state", search.metric, "step", *keys, numeric=("trial", search.metric, "step"))
+    metric = (logged.tag if (logged := folder.read().jobs[0].metrics) else None) or search.metric
+    table = output.table("trial", "state", metric, "step", *keys, numeric=("trial", metric, "step"))
     for trial in valued[:SHOWN_TRIALS]:
-        number = trial.run.rpartition("-")[2]
+        number = str(status.trials.index(trial) + 1)
         table.add_row(number, trial.state, f"{trial.value:.4g}", f"{trial.step:,}", *trial.settings.values())
     if valued:
         console.print(table)
@@ -162,7 +163,7 @@ def follow(folder: SweepDir, threshold: float | None, as_json: bool, metric: str
     """Report each run as it ends, and then compare them."""
     status, sweep = await_end(folder), folder.read()
     measured = metric if metric and sweep.jobs[0].built_in else sweep.metric
-    runs = folder.runs()
+    runs = folder.current_runs()
     if sweep.search and as_json:
         compared = msgspec.to_builtins(comparison.compare(runs, threshold, minimize=sweep.minimize)) if runs else {}
         output.print_json(compared | {"search": status})
