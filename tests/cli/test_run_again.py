@@ -76,12 +76,18 @@ def test_a_rerun_gives_the_same_curve_whatever_was_edited_since_and_diff_shows_w
     assert (tracking.versions(run)[1] / "files/model.py").read_text() == "BIAS = 0"
 
 
-def test_a_nights_failures_run_again_with_the_fix_in_their_sweep_and_only_once(cli):
-    cli.write("t.py", "import sys; assert sys.argv[1] == '1'")
-    cli.run("sweep", "--name", "s", "--grid", "vars.x=1,2", "--", "python", "t.py", "{vars.x}", code=1)
+def test_a_nights_failures_run_again_with_the_fix_in_their_sweep_and_their_chain_and_only_once(cli):
+    gate = "import os, sys, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n"
+    cli.write("t.py", gate + "assert sys.argv[1] == '1'")
+    cli.run("sweep", "--name", "s", "--detach", "--grid", "vars.x=1,2", "--", "python", "t.py", "{vars.x}")
+    cli.run("run", "--name", "a", "--after", "s", "--", "touch", "{run_dir}/made")
+    cli.run("run", "--name", "b", "--after", "a", "--", "cat", "{after.run_dir}/made")
+    cli.write("go", "")
+    cli.run("wait", "b", code=1)
     cli.write("t.py", "pass")
-    assert [run["name"] for run in cli.json("rerun", "--state", "failed", "--latest-code")] == ["s-2-rerun"]
-    cli.run("wait", "s")
+    started = cli.json("rerun", "--state", "failed", "--latest-code")
+    assert [run["name"] for run in started] == ["s-2-rerun", "a-rerun", "b-rerun"]
+    cli.run("wait", "b-rerun")
     old, new = cli.dir("s-1").manifest(), cli.dir("s-2-rerun").manifest()
     assert (new.sweep, new.rerun_of, new.seed) == ("s", "s-2", cli.status("s-2")["seed"]) and new.code != old.code
     assert cli.json("rerun", "--state", "failed") == [] and cli.status("s-2")["state"] == "failed"

@@ -12,6 +12,7 @@ from harness import RLAUNCH, SLEEP, python
 
 from rlaunch.config import document
 from rlaunch.config.load import bind_profile
+from rlaunch.curves.discovery import without_hook
 from rlaunch.launch import start
 
 REPORT = """
@@ -73,7 +74,7 @@ def test_a_process_gets_the_active_venv_and_the_callers_environment(cli, mode, m
     cli.up(cli.profile(probe=python(REPORT)), mode=mode, env=env)
     facts = report(cli)
     assert facts["executable"] == str(bare_venv / "bin/python")
-    assert {name: facts["environ"].get(name) for name in env} == env
+    assert {name: without_hook(facts["environ"]).get(name) for name in env} == env
     assert facts["environ"]["PATH"].startswith(f"{bare_venv}/bin:")
     assert facts["cwd"] == str(cli.folder) and facts["tty"]
 

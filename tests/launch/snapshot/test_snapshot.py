@@ -1,12 +1,15 @@
 """Which files a snapshot holds, and what it tells of them."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from harness import python
 
+from rlaunch.common.errors import RunError
 from rlaunch.config.command import command_profile
 from rlaunch.launch import plan
 from rlaunch.launch.snapshot import record, tracking
@@ -109,6 +112,21 @@ def test_a_named_file_that_git_ignores_is_frozen_but_not_put_in_the_runs_folder(
     assert kept(tmp_path / "one") == ["helper.py", "train.py"]
     assert Snapshot.open(tmp_path / "one").read("local.yaml") == b"key: 123"
     assert (tmp_path / "one/files/train.py").samefile(tmp_path / "two/files/train.py")
+
+
+def test_the_first_format_kept_only_changed_files_and_the_commit_gives_back_the_rest(project, tmp_path):
+    write(project, {"helper.py": "changed"})
+    code = take(project).code
+    first = {"format": 1, "changed": ["helper.py"]} | {
+        k: getattr(code, k) for k in ("root", "commit", "digest", "hashes")
+    }
+    write(tmp_path / "old", {"code.json": json.dumps(first), "files/helper.py": "changed"})
+    write(project, {"helper.py": "later", "train.py": "later"})
+    commit(project)
+    assert list(Snapshot.open(tmp_path / "old").texts()) == [b"changed", b"import helper"]
+    shutil.rmtree(project / ".git")
+    with pytest.raises(RunError, match="--latest-code"):
+        Snapshot.open(tmp_path / "old").read("train.py")
 
 
 def test_what_cannot_be_frozen_is_named_and_an_edit_of_it_counts_as_other_code(project, monkeypatch):
