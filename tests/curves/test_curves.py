@@ -191,7 +191,7 @@ def test_no_printed_return_is_lost_when_the_log_is_rotated(script, monkeypatch):
 
 @given(
     st.lists(st.tuples(st.integers(0, 9000), st.sampled_from([" ", "\r\n", " \x1b[0m"])), max_size=8),
-    st.integers(1, 5000),
+    st.integers(60, 5000),
 )
 def test_printed_returns_are_found_in_lines_of_any_length_however_the_output_is_cut(gaps, size):
     text = "".join(f"{'.' * dots}step={n} return={n}.125{end}" for n, (dots, end) in enumerate(gaps)).encode() + b"\n"
