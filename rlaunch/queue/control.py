@@ -21,10 +21,10 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.launch import notifier, plan, start
 from rlaunch.launch.agent_class import with_parent
 from rlaunch.launch.executors import choose_mode, executor_for
+from rlaunch.launch.hook import start_hook
 from rlaunch.launch.runner_start import queue_name, start_runner, this_machine
 from rlaunch.launch.snapshot.record import Snapshot, take_again
 from rlaunch.machine.python import choose_python
-from rlaunch.notify.hook import start_hook
 from rlaunch.queue import submit
 from rlaunch.queue import sweep as sweeps
 from rlaunch.queue.home_targets import HomeTarget

@@ -171,7 +171,13 @@ def _enqueue(planned: start.Planned, needs: Needs | None, after: str | None) -> 
 def _up(request: start.Request, dry_run: bool, queued: bool, pooled: bool) -> start.Planned:
     profile, environ, cwd = request.profile, request.environ, request.cwd
     if is_on_cluster(request.mode):
-        return start.up(request, dry_run) if dry_run else _enqueue(start.up(request, hold=True), None, request.after)
+        planned = start.up(request, dry_run, hold=True)
+        try:
+            return planned if dry_run else _enqueue(planned, None, request.after)
+        except UserError:
+            if not planned.run.job.exists():  # Slurm has refused it, so its name stays free
+                home.delete_run(planned.run)
+            raise
     if queued:
         profile = with_one_thread(profile if dry_run else with_parent(profile, environ, cwd))
         needs = needs_of(profile, environ, pooled, cwd)
