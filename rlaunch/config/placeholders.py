@@ -69,12 +69,16 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
-    """An empty `{vars.NAME}` is an option's value where it follows one. Elsewhere it is a switch that is off."""
-    return [
-        filled
-        for before, word in zip(["", *words], words, strict=False)
-        if (filled := fill(word, values)) or not word or re.fullmatch(r"--?[A-Za-z][^=]*", before)
-    ]
+    """An empty `{vars.NAME}` is an option's value where it follows one. Elsewhere it is a switch that is off.
+
+    So is, anywhere, one of the `{vars._NAME}` that are derived from another tool's file.
+    """
+
+    def is_value(before: str, word: str) -> bool:
+        return not word or (bool(re.fullmatch(r"--?[A-Za-z][^=]*", before)) and not word.startswith("{vars._"))
+
+    pairs = zip(["", *words], words, strict=False)
+    return [filled for before, word in pairs if (filled := fill(word, values)) or is_value(before, word)]
 
 
 def with_gpus(process: Process, mask: str) -> Process:

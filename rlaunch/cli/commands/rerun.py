@@ -15,20 +15,14 @@ from rlaunch.launch.start import Planned
 from rlaunch.queue import submit
 from rlaunch.queue.room import asked_profile
 from rlaunch.runs import home
-from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 
 
-def _latest_reruns() -> dict[str | None, Manifest]:
-    """By the name of the run that each repeats."""
-    manifests = filter(None, (run.manifest_file.read() for run in home.all_runs()))
-    return {one.rerun_of: one for one in sorted(manifests, key=lambda one: one.launches[0].time)}
-
-
 def _without_retried(runs: list[RunDir]) -> list[RunDir]:
     """A failure stays in the list once it has been tried again. Its rerun then stands for it."""
-    retries = _latest_reruns()
+    manifests = filter(None, (run.manifest_file.read() for run in home.all_runs()))
+    retries = {one.rerun_of: one for one in sorted(manifests, key=lambda one: one.launches[0].time)}
 
     def is_retried(run: RunDir) -> bool:
         retry, manifest = retries.get(run.name), run.manifest_file.read()
@@ -40,27 +34,16 @@ def _without_retried(runs: list[RunDir]) -> list[RunDir]:
     return [run for run in runs if run not in retried]
 
 
-def _predecessor(run: RunDir) -> str | None:
-    """A run that never started still has to follow its `--after`, or the rerun that stands for that."""
-    if (name := run.manifest().after) is None or run.keeper.exists():
-        return None
-    retries = _latest_reruns()
-    while name in retries and (earlier := home.listed_run(name)) and read_status(earlier).state != "finished":
-        name = retries.pop(name).name
-    return name
-
-
 def _start(
     run: RunDir, changes: list[Override], name: str | None, mode: str | None, queued: bool, latest: bool, trust: bool
 ) -> Planned:
     notices = list[str]()
     request = resuming.rerun_request(run, asked_profile(run), changes, latest, trust, notices)
-    after = _predecessor(run)
-    if mode or ((queued or after) and executor_for(run.manifest().mode).in_foreground):
+    if mode or (queued and executor_for(run.manifest().mode).in_foreground):
         request.mode = mode
     if name is not None:
         request.name, request.is_numbered = name, False
-    planned, before = submit.up(request, queued=queued, after=after), run.manifest()
+    planned, before = submit.up(request, queued=queued), run.manifest()
     if packages := resuming.package_changes(before.launches[-1], stored_profile(run).python, planned, request.environ):
         notices.append(f"Packages have changed since {run.name} ran: {some(packages, 20)}.")
     if latest and before.code:
