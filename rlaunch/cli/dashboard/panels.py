@@ -25,7 +25,10 @@ from rlaunch.runs.status import ProcessStatus, RunStatus
 MAX_SCALARS, SCALAR_POINTS = 12, 80
 CURVES_SHARE = 0.01  # of a core
 _FIRST_SCALARS = [re.compile(words, re.IGNORECASE) for words in ("loss", "entropy", "kl|norm|variance")]
-_NOT_LISTED = re.compile(r"max_entropy|first_return.*")  # constants that `doctor` compares with
+# Counters, and the constants that `doctor` compares with.
+_NOT_LISTED = re.compile(
+    r"(.*[/_])?((time)?steps?|frames|epoch|iterations?|timestamp|runtime)|max_entropy|first_return.*"
+)
 _ASCII = str.maketrans(
     dict(zip("─│┤━●·…▁▂▃▄▅▆", "-|+=*-~__..--", strict=True)) | dict.fromkeys(map(chr, range(0x2801, 0x2900)), "*")
 )
