@@ -168,7 +168,7 @@ def _find(request: requests.Find) -> list[RunStatus]:
 
 
 def _inputs_of(request: requests.InputsOf) -> requests.Inputs:
-    profiles, parcels, sent = [], set(), Path(os.path.realpath(_area(request.origin) / "code"))
+    profiles, parcels, sent = [], set[str](), Path(os.path.realpath(_area(request.origin) / "code"))
     with suppress(UserError):  # the command itself will say what is wrong
         profiles += [job for name in request.names if (folder := sweep.named(name)) for job in folder.read().jobs]
         for run, _ in listing.pick(request.names, msgspec.convert(request.filters, listing.Filters)):

@@ -27,9 +27,9 @@ def _may_pass(*final: type[UserError]) -> Iterator[None]:
     """Only the `final` errors say something about a job. After any other, nothing is known."""
     try:
         yield
-    except (TryLater, *final):
-        raise
     except (UserError, OSError) as error:
+        if isinstance(error, (TryLater, *final)):
+            raise
         raise TryLater(str(error)) from None
 
 
