@@ -1,6 +1,7 @@
 """Which machine a command means, and calling it there.
 
 Every command gains `--host`. One whose RUN argument names a run on a host goes there without it.
+Every command passes through here, so other commands' modules, which load numpy and libtmux, are imported late.
 """
 
 import inspect
@@ -23,9 +24,6 @@ from msgspec.structs import replace
 from typer.models import ArgumentInfo
 
 from rlaunch.cli import options, output, subject
-from rlaunch.cli.commands import sweep as sweep_command
-from rlaunch.cli.commands.doctor import report
-from rlaunch.cli.commands.up import refuse_a_script
 from rlaunch.cli.hosts import HostFlags, copies_of, is_local, locate, name_on, runs_on_hosts
 from rlaunch.cli.views.status import headline, run_view
 from rlaunch.common.errors import RunError, UserError, some
@@ -34,7 +32,6 @@ from rlaunch.config.binding import Binder, fold
 from rlaunch.config.command import command_profile
 from rlaunch.config.schema import Profile
 from rlaunch.doctor.check import Check
-from rlaunch.doctor.cluster import host_checks
 from rlaunch.queue import sweep
 from rlaunch.runs import home
 from rlaunch.runs.status import RunStatus, is_live
@@ -177,9 +174,11 @@ def _locate_for(invocation: Invocation, name: str) -> Remote | None:
 
 
 def _route_sweep(invocation: Invocation) -> None:
+    from rlaunch.cli.commands.sweep import is_command
+
     word, *more = invocation.arguments["words"] or [""]
     may_be_there = ":" in word or (word in hosts.hosts_by_name() and word not in load.available())
-    if may_be_there and not more and not sweep_command.is_command([word]) and (remote := locate(word)):
+    if may_be_there and not more and not is_command([word]) and (remote := locate(word)):
         invocation.arguments["words"] = [remote.name]
         _carry_out(invocation, remote.host)
     invocation.here()
@@ -314,8 +313,10 @@ class Work(NamedTuple):
 
 def _sweep_work(arguments: dict[str, Any]) -> Work | None:
     """None where the word names no profile here, and so may name a sweep there."""
+    from rlaunch.cli.commands.sweep import is_command, wanted_sweep
+
     words, file = arguments["words"] or [], None
-    if not sweep_command.is_command(words):
+    if not is_command(words):
         try:
             file = load.locate(words[0])
         except UserError:
@@ -323,12 +324,14 @@ def _sweep_work(arguments: dict[str, Any]) -> Work | None:
                 return None
             raise
     changes = arguments["flags"].overrides(env_id=arguments["env_id"], seed=arguments["seed"])
-    wanted = sweep_command.wanted_sweep(words, changes, arguments["space"], arguments["metric"], None)
+    wanted = wanted_sweep(words, changes, arguments["space"], arguments["metric"], None)
     return Work(wanted.samples(), file, "words")
 
 
 def _work_of(name: str, arguments: dict[str, Any]) -> Work | None:
     """Bad input is refused here, before anything is sent. None for work that the host has already."""
+    from rlaunch.cli.commands.up import refuse_a_script
+
     if name == "up":
         refuse_a_script(arguments["profile"])
         file = load.locate(arguments["profile"])
@@ -428,6 +431,9 @@ def _doctor_work(host: Host, given: dict[str, Any]) -> Work | None:
 
 def _doctor(invocation: Invocation, host: Host, call: requests.Call) -> NoReturn:
     """The way to the host, and then what its own `doctor` finds."""
+    from rlaunch.cli.commands.doctor import report
+    from rlaunch.doctor.cluster import host_checks
+
     examined = host.name
     with output.console(stderr=True).status("Checking"):
         checks = list(host_checks(host))
