@@ -35,6 +35,7 @@ SMALL_FOLDER_ENTRIES = 200
 SMALL_FOLDERS_ENTRIES = 5000
 # Of a folder with more, such as /home on a cluster, only the project's parent has its entries linked.
 MAX_ANCESTOR_ENTRIES = 2000
+MAX_HARD_LINK_BYTES = 16 * 2**20  # a backup of the home would copy whatever has a hard link there
 LOCK_SECONDS = 300
 _NEVER_LINKED = ("__pycache__", BESIDE_PROJECT)
 _NOT_LED = ("HOME", "OLDPWD", "UV_PROJECT", "RLAUNCH_HOME")
@@ -272,7 +273,8 @@ class WorkingCopy:
             or (not now.in_copy and _is_later_source(state, path))
         ):
             return replace(now, is_new=False)
-        is_plain = stat.S_ISREG(now.in_folder & 0xFFFF) and not listing.may_be_secret(real)
+        is_small = stat.S_ISREG(now.in_folder & 0xFFFF) and os.path.getsize(real) <= MAX_HARD_LINK_BYTES
+        is_plain = is_small and not listing.may_be_secret(real)
         _link(real, copy, hard=is_plain and any(is_within(real, root) for root in state.roots), over=bool(now.in_copy))
         identity = _identity(copy)
         return Entry(identity, now.in_folder, link=identity * os.path.islink(copy), renamed=now.renamed)

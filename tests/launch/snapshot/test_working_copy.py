@@ -128,9 +128,12 @@ def test_a_shell_script_either_runs_frozen_code_or_is_said_not_to(project, tmp_p
 
 def test_output_appears_while_it_runs_and_stays_and_large_data_is_one_link(project, links):
     project.write({f"images/{n}.png": "" for n in range(250)} | {"logs/old": "old", "lock": "", "big/a": "a"})
+    with (project.folder / "big/weights").open("w") as sparse:
+        sparse.truncate(20 * 2**20)
     project.freeze()
     run, copy, inside = project.enter()
-    assert (inside / "images").is_symlink()
+    assert (inside / "images").is_symlink() and (inside / "big/weights").is_symlink()
+    (project.folder / "big/weights").unlink()
     shutil.rmtree(inside / "logs")
     project.shell(copy, "mkdir -p logs new/deep; echo 1 > logs/new; echo 2 > new/deep/x; echo 3 > ../up; rm lock")
     project.shell(copy, "mv images pictures; ln -s $PWD/new/deep latest")
