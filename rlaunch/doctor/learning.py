@@ -19,6 +19,7 @@ MIN_ROWS = 4
 CURVE_ROWS = 400
 COLLAPSED_ENTROPY_SHARE = 0.02
 DIVERGED_VALUE_GROWTH = 1000
+DIVERGED_ERROR_IN_RETURNS = 10
 MAX_NON_FINITE_SHARE = 0.01
 MAX_GRADIENT_AGE = 10
 MAX_DROPPED_SHARE = 0.1
@@ -111,7 +112,16 @@ def _update_checks(evidence: Evidence, profile: Profile, improved: bool) -> Iter
     if (loss := evidence.recent("value_loss")) is not None:
         first = next(row.scalars["value_loss"] for row in evidence.rows if "value_loss" in row.scalars)
         bound = algorithm.largest_return(profile)  # a sound critic cannot err by more
-        if loss > bound**2 if bound else loss > DIVERGED_VALUE_GROWTH * max(first, 1):
+        # Or else the returns show the size of the values, unless wrappers give the agent other rewards.
+        returns = [abs(row.mean_return) for row in evidence.rows if row.mean_return and math.isfinite(row.mean_return)]
+        is_known = returns and not (profile.env and profile.env.wrappers)
+        if bound:
+            allowed = bound**2
+        elif is_known:
+            allowed = (DIVERGED_ERROR_IN_RETURNS * max(max(returns) * profile.agent.reward_scale, 1)) ** 2
+        else:
+            allowed = DIVERGED_VALUE_GROWTH * max(first, 1)
+        if loss > allowed:
             limit = f", where no return exceeds {bound:.3g}" if bound else ""
             yield warn("value loss", f"diverging: {loss:.3g} lately, from {first:.3g} at first{limit}", slower)
         else:

@@ -19,7 +19,7 @@ _AMBIENT = re.compile(
     r"|_CE_.*|_OLD_.*|GSETTINGS_.*|XML_CATALOG_FILES|PATH"
 )
 # These decide how a run behaves, so they are written even where the caller's shell has the same value.
-_DECISIVE = re.compile(r"(CUDA|HIP|ROCR|NCCL|XLA|JAX|TF|MUJOCO|MASTER|WANDB|PYTHON)\w*|\w+_NUM_THREADS")
+_DECISIVE = re.compile(r"\w+_VISIBLE_DEVICES|(NCCL|XLA|JAX|MUJOCO|MASTER)_\w+|PYTHON(PATH|HASHSEED)|\w+_NUM_THREADS")
 _PASSWORD = re.compile(
     r"(?i)(secret|passw(or)?d|passphrase|(?<![a-z])(pass|pwd)|api.?key|access.?key(.id)?|private.?key|webhook(.url)?|cookie|dsn)s?(?![a-z])"
 )
@@ -143,8 +143,9 @@ def _entry(program: Program, everyone: list[Program], draft: Draft) -> Entry:
     root = Path(program.python or "/").parent.parent
     is_environment = (root / "pyvenv.cfg").exists() or (root / "conda-meta").is_dir()
     python = str(root) if is_environment else program.python
+    cwd = None if program.cwd == os.getcwd() else program.cwd
     settings = {"python": python, "independent": True}
-    return Entry(argv, program.cwd, _environ(program, everyone, draft), is_viewer(program), settings)
+    return Entry(argv, cwd, _environ(program, everyone, draft), is_viewer(program), settings)
 
 
 def _left_out(pane: Pane) -> Iterator[str]:
@@ -165,12 +166,7 @@ def _order(draft: Draft, programs: dict[str, Program]) -> None:
         for server_name, server in programs.items():
             named = " ".join([*server.argv, *server.environ.values()])
             ports = [port for port in sorted(client.connects & server.listens) if port < 32768 or str(port) in named]
-            # Peers that all listen may each need the others before they do.
-            if (
-                ports
-                and not (client.listens and server.connects & client.listens)
-                and (server.started, server.pid) < (client.started, client.pid)
-            ):
+            if ports and not client.listens:  # peers that all listen may each need the others before they do
                 draft.entries[server_name].settings.setdefault("ready", {"port": ports[0]})
                 draft.entries[name].settings.setdefault("after", []).append(server_name)
 
