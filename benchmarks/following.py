@@ -20,6 +20,7 @@ from rlaunch.runs import home
 TAGS = ["charts/episodic_return", *(f"losses/loss_{number}" for number in range(9))]
 FIRST_STEP = 2**21  # from here to 2**28, a step takes four bytes
 BLOCK_STEPS = 10_000
+SETTLE_SECONDS = 15  # a young run is searched for logs more often
 FORMATS = ["csv", "jsonl", "events"]
 
 
@@ -75,12 +76,15 @@ def measure(kind: str, backlog: int, rate: float, seconds: float) -> float:
             if outcome := run.outcome.read():
                 sys.exit(f"The script ended: {outcome.error or outcome.reason}")
             time.sleep(0.5)
+        caught_up = time.monotonic() - began
+        time.sleep(max(SETTLE_SECONDS - caught_up, 2))
+        progress = run.progress.require()
         keeper, launcher = psutil.Process(run.keeper.require().identity.pid), processes_of(run)["launcher"]
         start, own, everyone = time.monotonic(), cpu_seconds([keeper]), cpu_seconds(launcher)
         time.sleep(seconds)
         elapsed, peak = time.monotonic() - start, peak_megabytes(keeper)
         print(
-            f"{kind:6} {backlog:>10,} rows: caught up in {start - began:.0f} s with {own:.1f} CPU-seconds. "
+            f"{kind:6} {backlog:>10,} rows: caught up in {caught_up:.0f} s with {own:.1f} CPU-seconds. "
             f"Then the keeper takes {(cpu_seconds([keeper]) - own) / elapsed:.2%} of a core, "
             f"and with the supervisor {(cpu_seconds(launcher) - everyone) / elapsed:.2%}, "
             f"for {(run.progress.require().step - progress.step) / elapsed:.0f} rows a second. "

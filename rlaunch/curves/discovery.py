@@ -33,7 +33,7 @@ MAX_OPEN_SOURCES = 128
 MAX_FOLDER_DEPTH = 4
 MAX_SEARCHED_ENTRIES = 5000
 MAX_SEARCH_PAUSE = 15.0
-SEARCH_PAUSE_PER_ENTRY = 0.003
+SEARCH_CPU_SHARE = 0.003  # once the run is old enough
 
 
 def with_hook(environ: Mapping[str, str], run: RunDir) -> dict[str, str]:
@@ -274,13 +274,16 @@ class Logs:
         """Yields wherever it can be paused. The search is costly, and so seldom made unless it is `thorough`."""
         paths: list[Path] = []
         if thorough or time.monotonic() >= self._next_search:
-            pause = 0.0
+            spent, since = 0.0, time.process_time()
             for path in itertools.chain(self._written_unreported(supervisors), self._in_own_folders()):
                 paths += [path] if path else []
-                pause += SEARCH_PAUSE_PER_ENTRY
+                spent += time.process_time() - since
                 yield
-            now = time.monotonic()
-            self._next_search = now + min((now - self._started) / 5, max(pause, MAX_SEARCH_PAUSE))
+                since = time.process_time()
+            age, spent = time.monotonic() - self._started, spent + time.process_time() - since
+            self._next_search = time.monotonic() + max(
+                min(age / 5, MAX_SEARCH_PAUSE), min(spent / SEARCH_CPU_SHARE, age)
+            )
         yield from self._reported()  # last, since a report says more of a file, and is there before the file is
         for path in paths:
             self.take(path)

@@ -3,6 +3,7 @@
 A built-in agent adds its own. A script's are added by the keeper, which reads its logs.
 """
 
+import json
 import math
 import os
 import struct
@@ -18,7 +19,7 @@ from msgspec import Struct
 from rlaunch.common.errors import RunError
 from rlaunch.curves.tags import RETURN, default_window
 from rlaunch.runs import metrics, migrations
-from rlaunch.runs.files import Record
+from rlaunch.runs.files import Record, replacing
 from rlaunch.runs.records import Progress
 from rlaunch.runs.rundir import RunDir
 
@@ -204,7 +205,8 @@ class Store:
 
     def commit(self) -> None:
         self.flush()
-        self._record.write(self.index)
+        with replacing(self._record.path) as file:  # unindented, which is several times as fast
+            file.write(json.dumps(msgspec.to_builtins(self.index)).encode())
         while self._dropped:
             self.path(series := self._dropped.pop()).unlink(missing_ok=True)
             self.index.unused.append(series.number)
