@@ -112,6 +112,7 @@ class Supervisor:
         self._request: Request | None = None
         self._is_started_by_hand = False
         self._born = self._next_chores = self._next_start = time.monotonic()
+        self._last_output = b""
         self._sockets: str | None = None
         self._exits: dict[int, int] = {}
         self._child: subprocess.Popen[bytes] | None = None
@@ -352,6 +353,7 @@ class Supervisor:
         try:
             pid = self._spawn()
         except (OSError, subprocess.SubprocessError) as error:
+            self._last_output = b""
             return Ending(f"could not start: {error}. Check its `command` and `cwd`")
         record.program, record.exit_code = Identity.of(pid), None
         self._save("starting")
@@ -359,10 +361,15 @@ class Supervisor:
         ending = self._watch(pid, probe, find)
         probe.close()
         had_started = record.state != "starting" or record.was_ready
+        self.terminal.drain()
+        own_output = self.terminal.recent
         self._stop(self._find)
         while record.exit_code is None and pid not in self._exits:
             self._pause(0.05)
         self.terminal.drain()
+        # Our own signal makes tracebacks too, and they explain nothing.
+        is_ours = ending is not None or b"KeyboardInterrupt" in self.terminal.recent[-2000:]
+        self._last_output = own_output if is_ours else self.terminal.recent
         if self._sockets:
             shutil.rmtree(self._sockets, ignore_errors=True)
         record.ended = time.time()
@@ -394,7 +401,7 @@ class Supervisor:
         if ending.failed:
             record.strikes += ending.strike
             record.cause, record.error_time = ending.cause, time.time()
-            record.error = None if process.full_screen else last_error(self.terminal.recent) or None
+            record.error = None if process.full_screen else last_error(self._last_output) or None
             record.lost_peer = bool(_LOST_PEER.search((record.error or "").rpartition("\n")[2]))
         else:
             record.was_ready = True

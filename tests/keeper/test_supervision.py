@@ -86,6 +86,15 @@ def test_a_death_without_restart_is_never_silent(cli):
     assert "job was killed by signal 9" in cli.json("wait", code=1)["reason"]
 
 
+def test_the_error_is_the_programs_own_and_not_that_of_a_child_that_was_stopped_after_it(cli):
+    child = "import time; open('up', 'w'); time.sleep(600)"
+    code = f"import os, subprocess, sys\nsubprocess.Popen([sys.executable, '-c', {child!r}])\n"
+    code += "while not os.path.exists('up'): pass\nraise ValueError('the cause')"
+    (folder := cli.folder / "line\nbreak #(touch x);").mkdir()
+    failed = cli.run("up", cli.profile(job={"command": python(code), "ready": {"exit": True}}), cwd=folder, code=1)
+    assert "ValueError: the cause" in failed.stderr and "KeyboardInterrupt" not in failed.stderr
+
+
 def test_a_killed_supervisor_is_replaced_and_leaves_no_twin(cli, mode):
     deaf = python("import signal, time; signal.signal(signal.SIGHUP, signal.SIG_IGN); time.sleep(600)")
     cli.up(cli.profile(job={"command": deaf, "restart": "on-failure"}), mode=mode)

@@ -101,6 +101,8 @@ def _system_tool(name: str) -> str:
 
 def _open(server: libtmux.Server, how: list[str], name: str, argv: list[str], answer: str) -> str:
     """libtmux's own `new_window` takes the command as one string, which the user's shell would run."""
+    with suppress(OSError):
+        how = how if os.getcwd().isprintable() else [*how, "-c", "/"]  # libtmux cannot list a path with a line break
     done = server.cmd(*how, "-d", "-n", name, "-P", "-F", answer, _system_tool("env"), f"{PANE_MARK}={name}", *argv)
     if done.stderr or not done.stdout:
         raise LibTmuxException(" ".join(done.stderr))
