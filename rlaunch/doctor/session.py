@@ -88,7 +88,10 @@ def _python_check(worker: Worker, others: list[Worker]) -> Check | None:
     if not missed:
         # Two programs may each have an environment of their own on purpose, and one that has none sets no example.
         is_odd = usual != identity(worker) and count > like_it + (not replicas)
-        if not is_odd or (worker.environment and not agreeing[0].environment):
+        everywhere = Counter(map(identity, [worker, *others]))  # which decides between two replicas
+        if not is_odd or (count == like_it + 1 and everywhere[identity(worker)] > everywhere[usual]):
+            return None
+        if worker.environment and not agreeing[0].environment:
             return None
     theirs = str(agreeing[0].program.python)
     detail = f"{worker.name} runs {worker.program.python}, but {_names(agreeing)} run{'s' * (count == 1)} {theirs}"
@@ -103,6 +106,7 @@ def _python_check(worker: Worker, others: list[Worker]) -> Check | None:
 
 
 def _mask_check(worker: Worker, others: list[Worker]) -> Check | None:
+    others = [other for other in others if other.program.worker_environ and worker.program.worker_environ]
     replicas = [other for other in others if other.kind == worker.kind]
     group = replicas or [other for other in others if other.program.python]
     masks = Counter(other.mask for other in group)
@@ -157,9 +161,10 @@ def _port_checks(worker: Worker, others: list[Worker]) -> Iterator[Check]:
 
 
 def _described(program: Program) -> str:
-    facts = [f"pid {program.pid} runs `{shown_command(program)}` in {program.cwd}"]
+    command = without_secrets(program.argv[0]) if program.is_retitled else shown_command(program)
+    facts = [f"pid {program.pid} runs `{command}` in {program.cwd}"]
     facts += [f"Python {program.python}"] * bool(program.python)
-    facts += [_mask(program.worker_environ.get(MASK))]
+    facts += [_mask(program.worker_environ.get(MASK)) if program.worker_environ else "it has overwritten its variables"]
     for verb, numbers in (("listens on", program.listens), ("is connected to", program.connects - program.listens)):
         facts += [f"{verb} {', '.join(map(str, sorted(numbers)))}"] * bool(numbers)
     return "; ".join(facts)

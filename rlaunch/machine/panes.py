@@ -43,9 +43,17 @@ class Program:
     joins_errors: bool  # whether standard error goes where standard output does
     piped_to: "Program | None" = None
 
+    @property
+    def is_retitled(self) -> bool:
+        """Whether it has overwritten its command line, as setproctitle does. Its variables are then lost too."""
+        first = self.argv[0]
+        program = os.path.join(self.cwd, first) if "/" in first else first
+        return not shutil.which(program, path=self.environ.get("PATH")) or (self.argv[-1] == "" and not self.environ)
+
 
 @dataclass
 class Pane:
+    pid: int
     place: str  # as tmux takes it after `-t SESSION:`
     name: str  # its window's, with its number where the window has several
     is_dead: bool  # its own process has ended, and tmux keeps it on show
@@ -148,12 +156,12 @@ def _commands(process: psutil.Process, pane: Pane, ours: set[int]) -> Iterator[p
         yield from _commands(child, pane, ours)
 
 
-def _read_processes(pane: Pane, pid: int) -> None:
+def _read_processes(pane: Pane) -> None:
     me, found = psutil.Process(), []
     ours = {me.pid, *(parent.pid for parent in me.parents())}
-    pane.is_ours = pid in ours
+    pane.is_ours = pane.pid in ours
     try:
-        processes = list(_commands(psutil.Process(pid), pane, ours))
+        processes = list(_commands(psutil.Process(pane.pid), pane, ours))
     except psutil.Error as error:
         pane.is_hidden, processes = isinstance(error, psutil.AccessDenied), []
     for process in processes:
@@ -171,9 +179,9 @@ def _read_processes(pane: Pane, pid: int) -> None:
     pane.programs = sorted((program for program, _, _ in found if program.pid not in fed), key=lambda p: p.started)
 
 
-def _ask_tmux(name: str, socket: Path | None) -> list[tuple[Pane, int]]:
-    server = libtmux.Server(socket_path=socket)
-    listed = server.cmd("list-sessions", "-F", "#{session_id} #{session_name}")
+def _ask_tmux(name: str, socket: Path | None) -> list[Pane]:
+    server = libtmux.Server(socket_path=socket)  # asked with -u, or it replaces all but ASCII in some locales
+    listed = server.cmd("-u", "list-sessions", "-F", "#{session_id} #{session_name}")
     if listed.returncode:
         where = "Correct --socket." if socket else "If its server has a socket of its own, give that as --socket."
         raise UserError(f"tmux has no session '{name}': {' '.join(listed.stderr)}. {where}")
@@ -181,25 +189,27 @@ def _ask_tmux(name: str, socket: Path | None) -> list[tuple[Pane, int]]:
     if name not in ids:  # asked by name, tmux would take any session that begins with it
         raise UserError(f"tmux has no session '{name}'. {suggest(name, ids)}")
     panes = []
-    for line in server.cmd("list-panes", "-s", "-t", ids[name], "-F", ",".join(f"#{{{f}}}" for f in _FIELDS)).stdout:
+    for line in server.cmd(
+        "-u", "list-panes", "-s", "-t", ids[name], "-F", ",".join(f"#{{{f}}}" for f in _FIELDS)
+    ).stdout:
         pane_id, pid, dead, status, window, index, count = line.split(",")
         title, start = (
-            "\n".join(server.cmd("display-message", "-p", "-t", pane_id, f"#{{{text}}}").stdout)
+            "\n".join(server.cmd("-u", "display-message", "-p", "-t", pane_id, f"#{{{text}}}").stdout)
             for text in ("window_name", "pane_start_command")
         )
-        screen = server.cmd("capture-pane", "-p", "-J", "-S", f"-{SCREEN_LINES}", "-t", pane_id).stdout
+        screen = server.cmd("-u", "capture-pane", "-p", "-J", "-S", f"-{SCREEN_LINES}", "-t", pane_id).stdout
         pane = Pane(
-            f"{window}.{index}", title if count == "1" else f"{title}-{index}", dead == "1",
+            int(pid), f"{window}.{index}", title if count == "1" else f"{title}-{index}", dead == "1",
             int(status) if status else None, start, [text.rstrip() for text in screen if text.strip()],
         )  # fmt: skip
-        panes.append((pane, int(pid)))
+        panes.append(pane)
     return panes
 
 
 def read_session(name: str, socket: Path | None = None) -> list[Pane]:
     if not shutil.which("tmux"):
         raise UserError("tmux is not on PATH, so there is no session to read.")
-    answer: Future[list[tuple[Pane, int]]] = Future()
+    answer: Future[list[Pane]] = Future()
 
     def ask() -> None:
         try:
@@ -216,7 +226,7 @@ def read_session(name: str, socket: Path | None = None) -> list[Pane]:
             with suppress(psutil.Error):
                 client.kill()
         raise RunError(f"tmux did not answer within {TMUX_SECONDS} s. See whether its server is suspended.") from None
-    for pane, pid in found:
+    for pane in found:
         if not pane.is_dead:
-            _read_processes(pane, pid)
-    return [pane for pane, _ in found]
+            _read_processes(pane)
+    return found

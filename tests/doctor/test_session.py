@@ -34,6 +34,12 @@ pathlib.Path(os.environ["REPORTS"], f"{given.job}{given.task or ''}").write_text
 os.chdir("/")
 time.sleep(600)
 """
+TITLED = """
+import pathlib, setproctitle, time
+setproctitle.setproctitle("my actor")
+pathlib.Path("t").write_text("done")
+time.sleep(600)
+"""
 LAUNCHER = """
 import json, pathlib, subprocess, sys, time
 socket, session, lines = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
@@ -127,14 +133,19 @@ def test_an_imported_session_runs_again_as_it_did_and_holds_no_secret(cli, lab):
     port, names = free_port(), ["server", "worker0", "worker1", "plain"]
     prepare = f". venv/bin/activate; cd project; export WANDB_API_KEY={TOKEN} RATE=3e-4; CUDA_VISIBLE_DEVICES="
     worker = f"{prepare} python node.py --job worker --port {port} --note 'a {{seed}} $b' --task"
+    cli.write("titled.py", TITLED)
+    cli.env["INHERITED"] = "by every pane, and by the caller"
     were = lab.launch(
         "train", names,
         server=f"{prepare}0 python node.py --job server --port {port} --password '{PASSWORD}' 2>&1 | tee server.log",
         w_0=f"{worker} 0", w_1=f"{worker} 1", plain="python project/node.py --job plain >> plain.log &", spare="",
+        titled=f"{sys.executable} titled.py",
     )  # fmt: skip
+    cli.read("t")
     told = cli.run("import", "--session", "train", *lab.flags, "-o", "train.yaml").text
     text = cli.read("train.yaml")
     assert not any(secret in told + text for secret in (TOKEN, PASSWORD)) and "TMUX" not in text
+    assert "INHERITED" not in text and "has overwritten its command line" in told
     assert "WANDB_API_KEY" in told and "$PASSWORD" in told and "spare" in told
     assert "2>&1 | tee server.log" in text and ">> plain.log" in text
     assert all(process["after"] for name, process in yaml.safe_load(text)["processes"].items() if name[0] == "w")

@@ -20,6 +20,7 @@ _AMBIENT = re.compile(
 )
 # These decide how a run behaves, so they are written even where the caller's shell has the same value.
 _DECISIVE = re.compile(r"\w+_VISIBLE_DEVICES|(NCCL|XLA|JAX|MUJOCO|MASTER)_\w+|PYTHON(PATH|HASHSEED)|\w+_NUM_THREADS")
+_KEEPS_OPEN = re.compile(r"(exec )?(\S*/)?(\w{0,2}sh|\$SHELL)( -\w+)*|read\b.*")
 _PASSWORD = re.compile(
     r"(?i)(secret|passw(or)?d|passphrase|(?<![a-z])(pass|pwd)|api.?key|access.?key(.id)?|private.?key|webhook(.url)?|cookie|dsn)s?(?![a-z])"
 )
@@ -155,7 +156,11 @@ def _left_out(pane: Pane) -> Iterator[str]:
         was = f" It was started with {without_secrets(pane.start_command)}." * bool(pane.is_dead and pane.start_command)
         yield f"Nothing runs in pane {pane.place} ({pane.name}) now, so it is left out.{was}"
     for line in pane.shell_lines:
-        work = [command for command in shell.commands_in(line) if not shell.is_idle([command])]
+        work = [
+            command
+            for command in shell.commands_in(line)
+            if not (shell.is_idle([command]) or _KEEPS_OPEN.fullmatch(command))
+        ]
         if len(work) > sum(len(list(_pipeline(program))) for program in pane.programs):
             yield f"Of pane {pane.place}'s line, only what runs now is carried over: {without_secrets(line)}"
 
@@ -173,22 +178,30 @@ def _order(draft: Draft, programs: dict[str, Program]) -> None:
 
 def read(name: str, socket: Path | None = None) -> Draft:
     panes, draft, programs = read_session(name, socket), Draft(Path(name)), {}
-    everyone = [program for pane in panes for program in pane.programs]
+    everyone = [program for pane in panes for program in pane.programs if "TMUX_PANE" in program.environ]
     for pane in panes:
         for note in _left_out(pane):
             draft.tell(note)
         for program in pane.programs:
-            if not shutil.which(
-                os.path.join(program.cwd, program.argv[0]) if "/" in program.argv[0] else program.argv[0],
-                path=program.environ.get("PATH"),
-            ):
-                draft.tell(f"The program in pane {pane.place} has rewritten its command line, and is left out. Add it.")
-                continue
+            if program.is_retitled:
+                lost = f"The program in pane {pane.place} has overwritten its command line and variables"
+                if program.pid != pane.pid or not pane.start_command:
+                    draft.tell(f"{lost}, so it is left out. Add it by hand.")
+                    continue
+                draft.tell(f"{lost}. Its command is the one that tmux started: check its folder and variables.")
+                words = shlex.split(pane.start_command)
+                if without_secrets(" ".join(words)) != " ".join(words):
+                    words = shlex.split(without_secrets(pane.start_command))
+                    draft.tell(f"The command of pane {pane.place} held a secret. Put a variable in place of <hidden>.")
+                program.argv = program.worker_argv = ["bash", "-c", *words] if len(words) == 1 else words
             # tmux names a window after its program, unless it was given a name.
             script = next((Path(word).stem for word in program.argv[:3] if word.endswith((".py", ".sh"))), None)
             is_unnamed = re.fullmatch(r"(python[\d.]*|\w*sh|uv|tmux|\[tmux\])(-\d+)?", pane.name)
-            programs[draft.add(script if script and is_unnamed else pane.name, _entry(program, everyone, draft))] = (
-                program
-            )
+            programs[
+                draft.add(
+                    script if script and is_unnamed else re.sub(r"(?a)\W+", "-", pane.name),
+                    _entry(program, everyone, draft),
+                )
+            ] = program
     _order(draft, programs)
     return draft
