@@ -61,3 +61,16 @@ def test_a_script_and_its_children_report_their_logs_and_keep_their_own_sitecust
     assert {log.path.stem for log in logs.found.values()} == {*ways, "renamed"}
     assert [one["python"] for one in interpreters(run)] == [sys.executable]
     assert without_hook(with_hook(env, run)) == env
+
+
+def test_two_runs_of_tensorboardx_that_start_in_one_second_get_a_file_each(tmp_path):
+    (package := tmp_path / "tensorboardX").mkdir()
+    (package / "__init__.py").write_text("from .event_file_writer import EventsWriter\nfrom .summary import *")
+    (package / "summary.py").touch()
+    writer = "class EventsWriter:\n def __init__(self, prefix, suffix=''): open(prefix + '.tfevents.1' + suffix, 'w')"
+    (package / "event_file_writer.py").write_text(writer)
+    for name in "ab":
+        env = with_hook({}, ScriptRun(tmp_path / name).dir)
+        command = [sys.executable, "-c", "import tensorboardX; tensorboardX.EventsWriter('events')"]
+        subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    assert len(list(tmp_path.glob("events.tfevents.*"))) == 2

@@ -39,6 +39,18 @@ def _report(name: "str | bytes", flags: int) -> None:
         pass
 
 
+def _put_pid_in_names() -> None:
+    """tensorboardX names a file by the second and the host alone, so runs of a sweep could write over each other."""
+    writer = getattr(sys.modules.get("tensorboardX.event_file_writer"), "EventsWriter", None)
+    if writer and writer.__init__.__module__ != __name__:
+        original = writer.__init__
+
+        def with_pid(self: object, file_prefix: str, filename_suffix: str = "") -> None:
+            original(self, file_prefix, f".{os.getpid()}{filename_suffix}")
+
+        writer.__init__ = with_pid
+
+
 def _audit(event: str, arguments: "tuple[object, ...]") -> None:
     if event == "open" and len(arguments) == 3:
         name, _, flags = arguments
@@ -46,6 +58,8 @@ def _audit(event: str, arguments: "tuple[object, ...]") -> None:
             _report(name, flags)  # type: ignore[arg-type]
     elif event == "os.rename":
         _report(arguments[1], 0)  # type: ignore[arg-type]
+    elif event == "import" and str(arguments[0]).startswith("tensorboardX."):  # it goes on to import other parts
+        _put_pid_in_names()
 
 
 def _report_interpreter() -> None:
