@@ -1,5 +1,6 @@
 """A profile as it is kept with a run: resolved, and with its `environ` apart, since that may hold secrets."""
 
+import os
 from typing import Any
 
 import msgspec
@@ -26,9 +27,17 @@ def store_profile(run: RunDir, profile: Profile) -> None:
         run.notify_settings.write(msgspec.to_builtins(profile.notify))
     by_process = {name: process.environ for name, process in profile.processes.items()}
     if profile.environ or any(by_process.values()):
+        given = (profile.environ, *by_process.values())
+        run.environ_names.write(sorted({name for each in given for name in each if each[name] is not None}))
         run.profile_environ.write({"": profile.environ, **by_process})
     else:
+        run.environ_names.remove()
         run.profile_environ.remove()
+
+
+def lost_variables(run: RunDir) -> list[str]:
+    """The names in the `environ` of a run that has left its home, where their values stayed."""
+    return [] if os.access(run.profile_environ.path, os.R_OK) else run.environ_names.read() or []
 
 
 def stored_profile(run: RunDir, with_environ: bool = False) -> Profile:

@@ -250,6 +250,16 @@ def placement(stored: Stored) -> Stored:
     }
 
 
+def _adopt_fetched(run: Path) -> None:
+    """A copy from a host came with its `environ`, which `compare` needs. Its private folder earns it no trust."""
+    with suppress(OSError, LookupError, TypeError):
+        record = Record(run / "run.json", Stored, durable=True)
+        if (old := secret_in_run(run, "environ.json")).is_file() and (stored := record.read()):
+            stored["launches"][-1]["trusted"] = False
+            record.write(stored)
+            shutil.move(old, private.claim(run) / "environ.json")
+
+
 def _adopt_sweep(folder: Path) -> None:
     """Move its secrets to a private folder. The record is written last, so this can be done again after a kill."""
     with suppress(OSError, LookupError, TypeError):
@@ -304,6 +314,9 @@ def upgrade_home() -> None:
                     adopt_run(run, by_path=True)
                 for folder in (private.home() / "sweeps").glob("*"):
                     _adopt_sweep(folder)
+                for pattern in ("hosts/*/runs/*", "sweeps/*/fetched/*"):
+                    for run in private.home().glob(pattern):
+                        _adopt_fetched(run)
                 for folder in (private.home() / "queue").glob("*"):
                     _adopt_queue(folder)
                 record.write(HOME_FORMAT)

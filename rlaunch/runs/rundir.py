@@ -46,6 +46,7 @@ class RunDir:
         self.survey = Record(path / "environment.json", Survey)
         self.job = Record(path / "job.json", Job, durable=True)
         self.labels = Record(path / "labels.json", list[str], durable=True)
+        self.environ_names = Record(path / "environ-names.json", list[str], durable=True)
         self.code = path / "code"
         self.batch_script = path / "job.sh"
         self.metrics = path / "metrics.jsonl"
