@@ -34,6 +34,7 @@ from rlaunch.queue.room import Needs, caller_environ_of, is_waiting, needs_of, t
 from rlaunch.queue.search import require_optuna
 from rlaunch.queue.sweep import Attempt, Hosts, Sweep, SweepDir, read_sweep_status
 from rlaunch.runs import home
+from rlaunch.runs.identity import Identity
 from rlaunch.runs.records import Cause, Mode
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
@@ -377,7 +378,8 @@ def _run_entry(run: RunDir) -> Entry | None:
     manifest = run.manifest()
     # A sweep starts the runs that it holds, and a command that lives is about to add the entry itself.
     is_swept = sweeps.going_sweep_of(run) and not manifest.rerun_of
-    if is_swept or manifest.launches[-1].launcher.is_alive() or not is_trusted(run):
+    launcher = manifest.launches[-1].launcher
+    if is_swept or (launcher != Identity.own() and launcher.is_alive()) or not is_trusted(run):
         return None
     needs: Needs | None = None if submit.is_on_cluster(manifest.mode) else Needs()
     with suppress(UserError):  # its start will say what is wrong
@@ -482,6 +484,9 @@ def read_queue_status() -> QueueStatus:
     entries = [entry for entry in line.entries if entry.kind == "sweep" or not line.is_starting(entry)]
     for entry, waits_for, _ in turns(entries, room, paused):
         needs = entry.needs or Needs(cores=0)
+        with suppress(OSError):
+            if entry.after and (run := home.listed_run(entry.after)) and sweeps.state_of(run) == "interrupted":
+                waits_for = f"{entry.after}, which was cut short: `rlaunch resume {entry.after}`"
         figures = entry.left, needs.cores, needs.memory, needs.gpus / needs.sharers
         waiting.append(Waiting(entry.name, entry.kind, entry.since, *figures, full_disk or waits_for))
     live = [Holding(claim.name, claim.cores, claim.memory, claim.gpus) for claim in room.live if claim.name]

@@ -51,7 +51,6 @@ class _Draft:
     axes: dict[str, list[str]] = field(default_factory=dict)
     search: Search | None = None
     minimize: bool = False
-    parameters: list[wandb_file.Parameter] = field(default_factory=list)
     cells: list[dict[str, str]] | None = None  # in place of every combination of the axes
 
 
@@ -119,11 +118,7 @@ def _from_wandb(
     given = [*(load.parse_assignment(assignment, "--set") for assignment in own), *changes]
     fixed = {change.key for change in changes}  # --set takes a parameter out of the sweep
     varying = {key: one for key, one in space.items() if len(one.choices) != 1 and key not in fixed}
-    draft = _Draft(
-        lambda cell: command_profile(translated.command, [*given, *cell], metric),
-        minimize=minimize,
-        parameters=parameters,
-    )
+    draft = _Draft(lambda cell: command_profile(translated.command, [*given, *cell], metric), minimize=minimize)
     stops_early = file.early_terminate
     search = Search(
         space=varying, trials=0, minimize=minimize, target=file.metric.target if file.metric else None,
@@ -163,7 +158,7 @@ def _expand(draft: _Draft, seeds: int) -> list[Profile]:
     if (count := (len(draft.cells) if draft.cells else math.prod(map(len, axes.values()))) * seeds) > MAX_RUNS:
         raise UserError(f"That makes {count:,} runs, and the limit is {MAX_RUNS:,}. Use a smaller grid.")
     cells = draft.cells or [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    profiles = [completed(draft.profile_with(as_overrides(cell, "--grid")), axes, draft.parameters) for cell in cells]
+    profiles = [completed(draft.profile_with(as_overrides(cell, "--grid")), axes) for cell in cells]
     return [_as_job(profile, offset) for offset in range(seeds) for profile in profiles]
 
 
@@ -183,7 +178,7 @@ def _warn_of_unused(jobs: Sequence[Profile], seeds: int, keys: Sequence[str], te
         return
     used = {name for job in samples for process in job.processes.values() for name in used_by(job, process)}
     for key in keys:
-        if key.startswith("vars.") and key not in used:
+        if key.startswith("vars.") and key not in used and wandb_file.PARAMETERS not in samples[0].vars:
             tell(f"No command uses {{{key}}}, so its values may change nothing. Add it, as in `--lr {{{key}}}`.")
     if seeds > 1 and "seed" not in used:
         tell("No command uses {seed}, so the script chooses its own seeds. Add it, as in `--seed {seed}`.")
@@ -237,9 +232,7 @@ def define(
                 f"Each trial ends at a return of {jobs[0].target_return:g}, so all good ones will look alike. "
                 "To tell them apart, add --set target_return=null."
             )
-    _warn_of_unused(
-        jobs, asked.seeds, [] if draft.parameters else [*draft.axes, *(search.space if search else ())], tell
-    )
+    _warn_of_unused(jobs, asked.seeds, [*draft.axes, *(search.space if search else ())], tell)
     for notice in notices:
         tell(notice)
     after, after_dir = find_predecessor(after) if after is not None else (None, None)
@@ -247,5 +240,5 @@ def define(
         profile=source.stem if isinstance(source, Path) else command_name(source), cwd=os.getcwd(),
         log_dir=str(log_dir) if log_dir else None, search=search, metric=metric, minimize=draft.minimize,
         jobs=[replace(job, notify=replace(job.notify, on_end=None)) for job in jobs], on_end=jobs[0].notify.on_end,
-        parameters=draft.parameters, after=after, after_dir=after_dir,
+        after=after, after_dir=after_dir,
     )  # fmt: skip

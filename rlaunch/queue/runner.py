@@ -117,7 +117,11 @@ class Runner:
         """Whether it keeps its place. An error ends only this sweep."""
         jobs = self._sweeps.get(entry.name)
         folder = jobs.folder if jobs else SweepDir(entry.name)
-        attempt = folder.attempt.read()
+        try:
+            attempt = folder.attempt.read()
+        except OSError as error:
+            entry.problem = str(error)
+            return True
         if jobs and (attempt is None or attempt.id != jobs.attempt.id):
             jobs.close()
             if jobs.starting:
@@ -172,17 +176,15 @@ class Runner:
 
     def _give_turn(self, line: Line, paused: bool, cards: list[Card] | None, knows_gpus: bool) -> None:
         waiting = [entry for entry in line.entries if not line.is_starting(entry)]
-        for_slurm = (e for e in waiting if e.kind == "run" and not (e.needs or e.after or e.problem or paused))
-        if not any(one.by == self._own and not one.claim.cores for one in line.reservations) and (
-            entry := next(for_slurm, None)
-        ):
-            self._start(line, entry, [])
+        own = [one.claim for one in line.reservations if one.by == self._own]
+        for_slurm = [one for one in waiting if one.kind == "run" and not (one.needs or one.after or one.problem)]
+        if for_slurm and not paused and all(claim.cores for claim in own):  # one submission at a time
+            self._start(line, for_slurm[0], [])
         room = self._queue.room(line)
         room.cards = cards
         keepers = (RunDir(Path(claim.dir)).keeper.read() for claim in room.live if claim.dir)
         self._keepers = [keeper.identity for keeper in keepers if keeper and keeper.identity.is_alive()]
-        is_starting = any(one.by == self._own and one.claim.cores for one in line.reservations)
-        if is_starting and time.monotonic() < self._last_turn + SLOW_START_SECONDS:
+        if any(claim.cores for claim in own) and time.monotonic() < self._last_turn + SLOW_START_SECONDS:
             return
         for entry, waits_for, gpus in turns(waiting, room, paused):
             if waits_for or not entry.needs or (entry.needs.gpus and not knows_gpus):

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, TryLater, UserError
-from rlaunch.config.load import Override, amend, flag_overrides
+from rlaunch.config.load import Override, amend, flag_overrides, parse_assignment
 from rlaunch.config.schema import Profile
 from rlaunch.config.stored import stored_profile
 from rlaunch.launch import plan, resuming, start
@@ -20,6 +20,7 @@ from rlaunch.machine.gpus import driver_report, parse_auto
 from rlaunch.queue import sweep as sweeps
 from rlaunch.queue.line import Entry, Queue, require_space
 from rlaunch.queue.room import AutoChoice, Needs, asked_profile, auto_choice, needs_of
+from rlaunch.queue.wandb_file import with_derived_vars
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live
@@ -201,7 +202,8 @@ def up(
     name, output = found or (None, request.after_dir)
     must_wait = name is not None and (after is not None or not has_finished(name))
     check_mode(request.profile, request.mode, queued or must_wait, "--queue" if queued else "--after")
-    planned = _up(dataclasses.replace(request, after=name, after_dir=output), dry_run, queued or must_wait, pooled)
+    request = dataclasses.replace(request, profile=with_derived_vars(request.profile), after=name, after_dir=output)
+    planned = _up(request, dry_run, queued or must_wait, pooled)
     if request.sweep and request.rerun_of and not dry_run and (folder := sweeps.existing(request.sweep)):
         with Queue().locked():
             folder.add_rerun(planned.run.name, request.rerun_of)
@@ -223,6 +225,8 @@ def resume(
         return go_on(changes)  # which says why it cannot
     environ, profile, manifest = plan.caller_environ(), amend(asked_profile(run), changes), run.manifest()
     effective_mode = mode or manifest.mode
+    derived = with_derived_vars(profile).vars.items() - profile.vars.items()
+    changes = [*changes, *(parse_assignment(f"vars.{name}={text}") for name, text in derived)]
     after = found[0] if (found := _predecessor_of(run)) else None
     queued = queued or (after is not None and not has_finished(after))
     check_mode(profile, effective_mode, queued)

@@ -30,7 +30,7 @@ from rlaunch.curves.reading import Curves
 from rlaunch.launch.runner_start import queue_name
 from rlaunch.queue import search as searching
 from rlaunch.queue.search import RETURN, SEARCH_FORMAT, Search, Trials, Value, as_overrides, as_settings
-from rlaunch.queue.wandb_file import Parameter, with_derived_vars
+from rlaunch.queue.wandb_file import with_derived_vars
 from rlaunch.runs import home, migrations, private
 from rlaunch.runs.files import Record, replacing
 from rlaunch.runs.records import Cause, Mode
@@ -43,11 +43,10 @@ SWEEP_FORMAT = 3
 HOSTS_FORMAT = 2
 
 
-def completed(job: Profile, choices: Mapping[str, Sequence[str]], parameters: list[Parameter]) -> Profile:
+def completed(job: Profile, choices: Mapping[str, Sequence[str]]) -> Profile:
     """With what follows from its values. A switch that is off is left out, also where it follows an option."""
-    job = with_derived_vars(job, parameters)
+    job = with_derived_vars(job)
     switches = [key for key, values in choices.items() if all(value[:1] in ("", "-") for value in values)]
-    switches += [f"vars.{name}" for name in job.vars if name.startswith("_flag.")]
     off = {f"{{{key}}}" for key in switches if job.vars.get(key.removeprefix("vars.")) == ""}
 
     def is_option(word: str) -> bool:
@@ -72,7 +71,6 @@ class Sweep(Struct, frozen=True, kw_only=True):
     search: Search | None = None
     metric: str = RETURN  # what its runs are judged by
     minimize: bool = False
-    parameters: list[Parameter] = []  # of a Weights & Biases sweep file
     after: str | None = None
     after_dir: str | None = None
     labels: list[str] = []
@@ -88,7 +86,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     def trial_job(self, drawn: dict[str, Value]) -> Profile:
         assert self.search
         choices = {key: one.choices for key, one in self.search.space.items()}
-        return completed(load.amend(self.jobs[0], as_overrides(drawn)), choices, self.parameters)
+        return completed(load.amend(self.jobs[0], as_overrides(drawn)), choices)
 
     def samples(self) -> list[Profile]:
         """Few jobs that between them have every listed value, since any of those may name a file of code."""

@@ -22,6 +22,7 @@ from rlaunch.config.placeholders import escape
 from rlaunch.config.schema import Profile
 from rlaunch.queue.search import Distribution, Shape, checked
 
+PARAMETERS = "_wandb_parameters"
 DEFAULT_COMMAND = ["${env}", "${interpreter}", "${program}", "${args}"]
 CONFIG_FILE, JSON_FILE = "{run_dir}/sweep-config.yaml", "{run_dir}/sweep-config.json"
 # Writes its first argument into the file that its second names, and becomes the rest.
@@ -96,7 +97,7 @@ class File(Struct):
     entity: str | None = None
 
 
-class Parameter(Struct, frozen=True):
+class Parameter(Struct, frozen=True, array_like=True):
     path: list[str]  # several names, for one that is nested
     var: str
     listed: dict[str, Any] = {}  # the values that the file lists, by their text. Any other is a number
@@ -219,7 +220,7 @@ def translate(path: Path, root: MappingNode, environ: Mapping[str, str]) -> Tran
 def derived_vars(parameters: list[Parameter], texts: Mapping[str, str]) -> dict[str, str]:
     """The other forms in which the script is given these values. Their names begin with `_`, so no table shows them."""
     config: dict[str, Any] = {}
-    derived = {}
+    derived = {PARAMETERS: json.dumps(msgspec.to_builtins(parameters))}
     for one in parameters:
         group, text = config, texts[one.var]
         for name in one.path[:-1]:
@@ -243,5 +244,14 @@ def _number(text: str) -> int | float | str:
         return text
 
 
-def with_derived_vars(job: Profile, parameters: list[Parameter]) -> Profile:
-    return replace(job, vars=job.vars | derived_vars(parameters, job.vars)) if parameters else job
+def with_derived_vars(profile: Profile) -> Profile:
+    """The profile itself says what its parameters are, so a later `--set` reaches the script in every form."""
+    if PARAMETERS not in profile.vars:
+        return profile
+    try:
+        parameters = msgspec.convert(json.loads(profile.vars[PARAMETERS]), list[Parameter])
+        return replace(profile, vars=profile.vars | derived_vars(parameters, profile.vars))
+    except (ValueError, LookupError):
+        raise UserError(
+            f"vars.{PARAMETERS} was written by rlaunch and no longer fits the vars. Undo any edit."
+        ) from None

@@ -5,12 +5,15 @@ import math
 import statistics
 
 import pytest
+import yaml
 
 from rlaunch.common.errors import UserError
+from rlaunch.config.load import amend, parse_assignment
 from rlaunch.config.placeholders import fill_command
 from rlaunch.queue import search
 from rlaunch.queue.definition import Asked, define
 from rlaunch.queue.search import Trial, Trials
+from rlaunch.queue.wandb_file import with_derived_vars
 
 GRID = """
 program: train.py
@@ -58,6 +61,11 @@ def test_a_grid_gives_the_arguments_that_the_agent_would(read, monkeypatch, macr
     assert [argv(jobs[0]), argv(jobs[3])] == [
         ["python", "train.py", "Pong-v5", "--cuda", *one.split("|")] for one in (first, last)
     ]
+
+
+def test_a_later_change_of_a_parameter_reaches_its_other_forms(read):
+    job = with_derived_vars(amend(read(GRID).jobs[0], [parse_assignment("vars.lr=3e-7")]))
+    assert yaml.safe_load(job.vars["_config"])["lr"] == {"value": 3e-7}
 
 
 def test_each_distribution_draws_what_it_names(read):
