@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rlaunch.common.errors import UserError, some
 from rlaunch.config.load import Override, amend
 from rlaunch.config.schema import Profile
-from rlaunch.config.stored import stored_profile
+from rlaunch.config.stored import lost_variables, stored_profile
 from rlaunch.launch import foreign, notifier, plan, warm_start
 from rlaunch.launch.executors import choose_mode
 from rlaunch.launch.shutdown import end_processes, exclusively
@@ -36,6 +36,16 @@ def _refuse_if_live(run: RunDir) -> None:
         raise UserError(f"{run.name} is live on {status.host}. Stop it first: `rlaunch down {run.name}`.")
     if not status.has_ended:
         raise UserError(f"{run.name} is still going. See it with `rlaunch attach {run.name}`.")
+
+
+def _require_variables(run: RunDir, profile: Profile, caller: Mapping[str, str]) -> None:
+    """A run's `environ` does not travel with its folder."""
+    given = {*caller, *profile.environ, *(name for process in profile.processes.values() for name in process.environ)}
+    if lost := [name for name in lost_variables(run) if name not in given]:
+        raise UserError(
+            f"{run.name} had the variables {some(lost)}, whose values stayed with whoever made it. "
+            f"Export them, or add --set environ.{lost[0]}=VALUE."
+        )
 
 
 def _met_target(run: RunDir, profile: Profile) -> bool:
@@ -89,10 +99,12 @@ def resume(
         if before.python and not os.path.exists(before.python) and not is_trusted(run):  # that of another machine
             before = replace(before, python=None)
         profile = plan.resolve(amend(before, changes), caller)
+        if trusted:
+            _require_variables(run, profile, caller)
         warm_start.check_resume(run, before, profile)
         in_project = results.written_by(run) if warm_start.is_done(run) else []
         has_result = _has_result(run, profile)
-        if has_result and profile == plan.resolve(before, caller):
+        if has_result and run.output != run.path and profile == plan.resolve(before, caller):
             raise UserError(
                 f"{run.name} has finished, and starting it again would replace its result. Repeat it as a new run with "
                 f"`rlaunch rerun {run.name}`, or extend it by changing a setting, such as --steps."
@@ -172,10 +184,13 @@ def rerun_request(
     keeps_folder = trusted and not is_sent_anew and (code or os.path.isdir(manifest.cwd))
     if not (keeps_folder or manifest.built_in or is_sent_anew):
         raise UserError(f"{manifest.cwd}, where {run.name} was started, is gone. Leave out --latest-code.")
+    amended = amend(profile, changes)
+    if trusted:
+        _require_variables(run, amended, os.environ)
     is_retry = trusted and not changes and not warm_start.is_done(run)
     is_elsewhere = is_trusted(run) and not run.path.is_relative_to(home.home())
     return Request(
-        amend(profile, changes),
+        amended,
         manifest.profile,
         name=home.tidy_name(re.sub(r"-rerun(-\d+)?$", "", run.path.name)) + "-rerun",
         is_numbered=True,

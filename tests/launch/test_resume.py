@@ -75,3 +75,12 @@ def test_a_finished_result_is_not_replaced_and_a_script_may_clear_its_own_folder
         "3 1",
         "3 2",
     ]
+
+
+def test_a_run_from_another_home_is_not_started_without_its_variables(cli, tmp_path):
+    cli.run("run", "-m", "child", "--name", "run", "--", "RATE=3", "true")
+    copy, elsewhere = shutil.copytree(cli.dir().path, tmp_path / "copy"), {"RLAUNCH_HOME": str(tmp_path / "other")}
+    shutil.rmtree(cli.home)
+    for command in ("resume", "rerun"):
+        assert "--set environ.RATE=" in cli.refused(command, copy, "--trust", env=elsewhere)
+    cli.run("rerun", copy, "--trust", env=elsewhere | {"RATE": "3"})
