@@ -17,9 +17,9 @@ class A3C(Agent):
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
         self.encoder = Encoder(spaces, settings)
-        self.memory = Memory(self.encoder.size, settings.memory)
-        self.policy = orthogonal(nn.Linear(settings.memory, spaces.actions), 0.01)
-        self.critic = orthogonal(nn.Linear(settings.memory, 1), 1.0)
+        self.memory = Memory(self.encoder.size, settings.memory_size)
+        self.policy = orthogonal(nn.Linear(settings.memory_size, spaces.actions), 0.01)
+        self.critic = orthogonal(nn.Linear(settings.memory_size, 1), 1.0)
         self.action_noise = ActionNoise(spaces, settings.initial_std)
 
     def initial_state(self, batch: int) -> State:
@@ -28,7 +28,7 @@ class A3C(Agent):
     def forward(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
         """The action distribution's parameters `[T, B, ...]`, the critic's input, and the state after the last step."""
         features, hidden, cell = self.memory(self.encoder(observations), starts, *state)
-        return self.action_noise(self.policy(features)), features, (hidden, cell)
+        return self.action_noise(self.legal(self.policy(features), observations)), features, (hidden, cell)
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         logits, _, state = self(observations[None], starts[None], state)

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from rlaunch.algos.distributions import make_distribution
 from rlaunch.algos.normalisation import RewardNormaliser
 from rlaunch.algos.rollout import Rollout, State
-from rlaunch.algos.settings import AgentSettings
+from rlaunch.algos.settings import AgentSettings, ExplorationSettings
+from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Array, Spaces
 
+FORBIDDEN = -1e9  # finite, so that its share of an entropy is 0 and not NaN
 # Sums a tensor over all the synchronous workers, in place.
 Total = Callable[[Tensor], Tensor]
 
@@ -50,6 +52,12 @@ class Agent(nn.Module):
         """
         raise NotImplementedError
 
+    def legal(self, scores: Tensor, observations: Tensor) -> Tensor:
+        """Logits or action values `[..., actions]`, with those that the observations' masks forbid far below all."""
+        if not self.spaces.masked:
+            return scores
+        return scores.masked_fill(observations[..., -self.spaces.actions :] == 0, FORBIDDEN)
+
     def remember(self, state: State, actions: Array, rewards: Array) -> State:
         """The state once the actions have been taken and have earned their rewards."""
         return state
@@ -77,6 +85,11 @@ class SynchronousAgent(Agent):
     @property
     def minibatches(self) -> int:
         return self.settings.ppo.minibatches
+
+    @property
+    def sequence_length(self) -> int:
+        """A minibatch comes in runs of this many steps of one environment. It divides the rollout's length."""
+        return 1
 
     @property
     def widest_layer(self) -> int:
@@ -127,6 +140,28 @@ class ReplayAgent(Agent):
         return torch.ones(sequence.rewards.shape[1])
 
 
+class ValueAgent(ReplayAgent):
+    """An agent whose `act` gives action values. Each environment has an exploration rate of its own, as in Ape-X."""
+
+    def __init__(self, spaces: Spaces, settings: AgentSettings, exploration: ExplorationSettings) -> None:
+        super().__init__(spaces, settings)
+        if spaces.action_kind != "discrete":
+            kind = spaces.action_kind.title().replace("_", "")
+            raise UserError(
+                f"{settings.name} learns a value for each action, so it needs Discrete actions, and this environment "
+                f"has {kind} actions. Choose another agent, such as that of pendulum-ppo."
+            )
+        self._exploration, self.epsilon = exploration, exploration.evaluation_epsilon
+
+    @property
+    def evaluation_envs(self) -> int:
+        return self._exploration.evaluation_envs
+
+    def exploration_rates(self, count: int) -> Array:
+        """Environment i of N explores with epsilon^(1 + spread i / (N - 1))."""
+        return self._exploration.epsilon ** (1 + self._exploration.epsilon_spread * np.linspace(0, 1, count))
+
+
 class RandomAgent(Agent):
     """The baseline that learns nothing."""
 
@@ -135,7 +170,7 @@ class RandomAgent(Agent):
         self.unused = nn.Parameter(torch.zeros(1))  # a loop needs something to optimise
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
-        return torch.zeros(len(starts), self.action_distribution.size), state
+        return self.legal(torch.zeros(len(starts), self.action_distribution.size), observations), state
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         return 0 * self.unused.sum(), {}

@@ -122,24 +122,42 @@ def _minibatch_problems(agent: "AgentSettings") -> Iterator[Problem]:
         yield Problem("agent", f"rollout must be at least ppo.minibatches, which is {agent.ppo.minibatches}. Raise it.")
 
 
-class _R2d2(Algorithm):
+class _Replayed(Algorithm):
+    def _burn_in(self, agent: "AgentSettings") -> int:
+        return 0
+
+    def _state_bytes(self, agent: "AgentSettings") -> int:
+        return 0
+
     def problems(self, profile: Training) -> Iterator[Problem]:
         yield from super().problems(profile)
         agent, batch = profile.agent, profile.training_env.batch
-        if agent.r2d2.evaluation_envs >= batch:
-            yield Problem("agent.r2d2.evaluation_envs", f"leaves none to explore. Keep it below {batch}.")
-        if agent.rollout < 2:
-            yield Problem("agent.rollout", "R2D2 needs at least 2 steps.")
+        for key, exploration in (("agent.r2d2", agent.r2d2), ("agent.dqn", agent.dqn)):
+            if key in self.reads and exploration.evaluation_envs >= batch:
+                yield Problem(f"{key}.evaluation_envs", f"leaves none to explore. Keep it below {batch}.")
         # Sequences that are still being played must not be overwritten before they are whole.
-        least = profile.replay.warm_up + 4 * batch * (agent.rollout + agent.r2d2.burn_in)
+        least = profile.replay.warm_up + 4 * batch * (agent.rollout + self._burn_in(agent))
         if profile.replay.capacity < least:
             yield Problem("replay.capacity", f"is too small for replay.warm_up and env.batch. Raise it to {least:,}.")
 
     def replay_bytes_per_step(self, profile: Training, frame_bytes: int) -> int:
         """A frame and its link, and a step's share of its sequences and of their recurrent states."""
         agent = profile.agent
-        sequence = 22 * (agent.r2d2.burn_in + agent.rollout + 1) + 8 * agent.memory + 100
+        sequence = 22 * (self._burn_in(agent) + agent.rollout + 1) + self._state_bytes(agent) + 100
         return frame_bytes + 8 + sequence // agent.rollout
+
+
+class _R2d2(_Replayed):
+    def _burn_in(self, agent: "AgentSettings") -> int:
+        return agent.r2d2.burn_in
+
+    def _state_bytes(self, agent: "AgentSettings") -> int:
+        return 8 * agent.memory_size
+
+    def problems(self, profile: Training) -> Iterator[Problem]:
+        yield from super().problems(profile)
+        if profile.agent.rollout < 2:
+            yield Problem("agent.rollout", "R2D2 needs at least 2 steps.")
 
 
 class _Standalone(Algorithm):
@@ -174,12 +192,18 @@ ALGORITHMS: dict[str, Algorithm] = {
     "a3c": Algorithm("rlaunch.algos.a3c:A3C", (*_ACTOR_CRITIC, "agent.memory", *_ASYNCHRONOUS)),
     "feudal": _Feudal("rlaunch.algos.feudal:FeUdal", (*_ACTOR_CRITIC, "agent.memory", "agent.feudal", *_ASYNCHRONOUS)),
     "ppo": _Ppo(
-        "rlaunch.algos.ppo:PPO", (*_ACTOR_CRITIC, "agent.ppo", *_SYNCHRONOUS), "synchronous", "sample_loss",
-        normalises_rewards=True,
+        "rlaunch.algos.ppo:PPO", (*_ACTOR_CRITIC, "agent.memory", "agent.ppo", *_SYNCHRONOUS), "synchronous",
+        "sample_loss", normalises_rewards=True,
     ),
     "r2d2": _R2d2(
         "rlaunch.algos.r2d2:R2D2", (*_LEARNS, "agent.memory", "agent.r2d2", "replay", *_CENTRAL), "central",
         acts_on_rewards=True,
+    ),
+    "sac": _Replayed(
+        "rlaunch.algos.sac:SAC", (*_LEARNS, "agent.sac", "replay", *_CENTRAL), "central", normalises_rewards=True
+    ),
+    "dqn": _Replayed(
+        "rlaunch.algos.dqn:DQN", (*_LEARNS, "agent.dqn", "replay", *_CENTRAL), "central", normalises_rewards=True
     ),
     "vtrace": Algorithm(
         "rlaunch.algos.vtrace:VTrace", (*_ACTOR_CRITIC, "agent.memory", "agent.vtrace", *_CENTRAL), "central"

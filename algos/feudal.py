@@ -58,10 +58,10 @@ class FeUdal(Agent):
         self.manager_critic = orthogonal(nn.Linear(layout.input_size + layout.hidden_size, 1), 0.1)
         self.goal_head = layout.goal_head()
 
-        self.worker = Memory(self.encoder.size, settings.memory)
-        self.action_embeddings = orthogonal(nn.Linear(settings.memory, spaces.actions * embedding), 0.1)
+        self.worker = Memory(self.encoder.size, settings.memory_size)
+        self.action_embeddings = orthogonal(nn.Linear(settings.memory_size, spaces.actions * embedding), 0.1)
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
-        self.worker_critics = orthogonal(nn.Linear(settings.memory, 2), 1.0)
+        self.worker_critics = orthogonal(nn.Linear(settings.memory_size, 2), 1.0)
         self.action_noise = ActionNoise(spaces, settings.initial_std)
         self.goal_outlet = nn.Identity()  # where `eval --goals` reads and replaces the goals
         self.random_goals = RandomGoals(feudal) if feudal.random_goals else None
@@ -117,7 +117,7 @@ class FeUdal(Agent):
         features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
         embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))
         direction = self.goal_projection(window_sum(goals.detach(), weights * (2 / horizon)))
-        logits = self.action_noise((embeddings @ direction.unsqueeze(-1)).squeeze(-1))
+        logits = self.action_noise(self.legal((embeddings @ direction.unsqueeze(-1)).squeeze(-1), observations))
 
         histories = (history[-horizon:] for history in (slot_hidden, slot_cell, latents, goals))
         after = FeudalState._make((hidden, cell, *histories, ages[-1]))

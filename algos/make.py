@@ -1,5 +1,7 @@
 """From a profile's `agent` section to an agent."""
 
+from msgspec.structs import replace
+
 from rlaunch.algos.agent import Agent
 from rlaunch.algos.algorithms import ALGORITHMS, DEFAULT, nearest_parent
 from rlaunch.algos.curiosity import MODULE_NAME, Curiosity
@@ -10,6 +12,8 @@ from rlaunch.envs.base import Spaces
 
 
 def make_agent(spaces: Spaces, settings: AgentSettings) -> Agent:
+    if not settings.is_built_in and settings.trains_as != "ppo":  # a user's class takes `memory` for a number
+        settings = replace(settings, memory=settings.memory_size)
     agent = import_object(BUILT_IN_AGENTS.get(settings.name, settings.name))(spaces, settings)
     if not isinstance(agent, Agent):
         raise UserError(f"agent.name: '{settings.name}' must be a subclass of rlaunch.api.Agent.")

@@ -208,6 +208,20 @@ class PartLayers(nn.ModuleList):
         return torch.cat([layers(piece).flatten(1) for layers, piece in zip(self, pieces, strict=True)], 1)
 
 
+def dense_layers(inputs: int, settings: AgentSettings) -> nn.Sequential:
+    layers = nn.Sequential()
+    for size, units in pairwise((inputs, *settings.dense)):
+        norm = [nn.LayerNorm(units)] if settings.layer_norm else []
+        layers.extend([orthogonal(nn.Linear(size, units)), *norm, ACTIVATIONS[settings.activation]()])
+    return layers
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, online: nn.Module, share: float) -> None:
+    """Polyak averaging of a target network."""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), share)
+
+
 class Encoder(nn.Module):
     """Observations `[T, B, ...]` to features `[T, B, size]`."""
 
@@ -215,7 +229,6 @@ class Encoder(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
-        activation = ACTIVATIONS[settings.activation]
         self.normaliser = Normaliser(spaces, running=settings.normalise == "running")
         self.convolutions: nn.Module = nn.Sequential()
         self.size = spaces.shape[-1]
@@ -227,11 +240,7 @@ class Encoder(nn.Module):
         elif spaces.is_image:
             self.convolutions = layers = ImageLayers.of(spaces.shape, settings)
             self.size, self.widest, self.shapes = layers.size, layers.widest, layers.shapes
-        self.dense = nn.Sequential()
-        for units in settings.dense:
-            norm = [nn.LayerNorm(units)] if settings.layer_norm else []
-            self.dense.extend([orthogonal(nn.Linear(self.size, units)), *norm, activation()])
-            self.size = units
+        self.dense, self.size = dense_layers(self.size, settings), (self.size, *settings.dense)[-1]
         for layer in self.modules() if settings.initial_weights == "glorot" else ():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.xavier_uniform_(layer.weight)

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos.agent import Total
-from rlaunch.algos.networks import Encoder
-from rlaunch.algos.rollout import Rollout
+from rlaunch.algos.networks import Encoder, Memory
+from rlaunch.algos.rollout import Rollout, State
 
 MAX_ENVS = 4096  # the limit of `env.batch`
 QUIET_STEPS = 512  # without a reward, after which an environment begins to draw preferences
@@ -14,6 +14,44 @@ HELD_STEPS = 256  # on average; once rewards come, a preference fades over as ma
 ENOUGH_REWARDS = 5000  # new preferences get weaker as the run finds rewards, and end with this many
 REWARDS_SEEN = "preferences.rewards_seen"  # its name among PPO's weights
 CLEAN_SHARE = 0.1  # of the batches, which get no random convolution
+
+
+class Recurrence:
+    """`agent.memory`: one pass of an LSTM over sequences. The heads read its output beside the encoder's features.
+
+    `act` leaves the state after each step among its outputs, so learning can take a sequence up at any step.
+    """
+
+    def __init__(self, memory: Memory, starts: Tensor, state: State) -> None:
+        """`starts` is `[length, sequences]`."""
+        self._memory, self._starts, self.state = memory, starts, state
+
+    @staticmethod
+    def _states(memory: Memory, rollout: Rollout) -> Tensor:
+        assert rollout.outputs is not None
+        return rollout.outputs[..., -1 - 2 * memory.cell.hidden_size : -1]
+
+    @classmethod
+    def after(cls, memory: Memory, rollout: Rollout, steps: Tensor | int, starts: Tensor | None) -> "Recurrence":
+        """One more step after those that index the rollout. Without `starts`, their episodes go on."""
+        states = cls._states(memory, rollout)[steps]
+        starts = states.new_zeros(len(states), dtype=torch.bool) if starts is None else starts
+        return cls(memory, starts[None], states.chunk(2, -1))
+
+    @classmethod
+    def over(cls, memory: Memory, rollout: Rollout, times: Tensor, columns: Tensor, length: int) -> "Recurrence":
+        """A minibatch's steps, which come in runs of `length`."""
+        firsts, envs = times[::length].to(rollout.starts.device), columns[::length]
+        carried, initial = cls._states(memory, rollout)[firsts - 1, envs], torch.cat(rollout.state, -1)[envs]
+        states = torch.where(firsts[:, None] == 0, initial, carried)
+        return cls(memory, rollout.starts[times, columns].view(-1, length).T, states.chunk(2, -1))
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """`[N, size]`, one sequence after the other, to `[N, memory]`."""
+        inputs = features.unflatten(0, (-1, len(self._starts))).transpose(0, 1)
+        outputs, hidden, cell = self._memory(inputs, self._starts, *self.state)
+        self.state = (hidden, cell)
+        return outputs.transpose(0, 1).flatten(0, 1)
 
 
 class RandomPreferences(nn.Module):

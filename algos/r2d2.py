@@ -5,23 +5,16 @@ A sequence is `burn_in` steps that only warm the stored state up, and then the s
 
 import copy
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import ReplayAgent
+from rlaunch.algos.agent import ValueAgent
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.rollout import Rollout, State
-from rlaunch.algos.settings import AgentSettings, R2d2Settings
-from rlaunch.common.errors import UserError
+from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Array, Spaces
-
-
-def exploration_rates(count: int, settings: R2d2Settings) -> Array:
-    """Environment i of N explores with epsilon^(1 + 7 i / (N - 1))."""
-    return settings.epsilon ** (1 + settings.epsilon_spread * np.linspace(0, 1, count))
 
 
 def priorities(errors: Tensor, max_share: float) -> Tensor:
@@ -35,9 +28,11 @@ class QNetwork(nn.Module):
         super().__init__()
         self._is_recurrent, head = settings.r2d2.recurrent, settings.r2d2.head
         self.encoder = Encoder(spaces, settings)
-        self.memory = Memory(self.encoder.size + spaces.actions + 1, settings.memory)
+        self.memory = Memory(self.encoder.size + spaces.actions + 1, settings.memory_size)
         self.value, self.advantage = (
-            nn.Sequential(orthogonal(nn.Linear(settings.memory, head)), nn.ReLU(), orthogonal(nn.Linear(head, n), 0.1))
+            nn.Sequential(
+                orthogonal(nn.Linear(settings.memory_size, head)), nn.ReLU(), orthogonal(nn.Linear(head, n), 0.1)
+            )
             for n in (1, spaces.actions)
         )
 
@@ -52,31 +47,17 @@ class QNetwork(nn.Module):
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True), hidden, cell
 
 
-class R2D2(ReplayAgent):
+class R2D2(ValueAgent):
     traceable = True
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
-        super().__init__(spaces, settings)
-        if spaces.action_kind != "discrete":
-            kind = spaces.action_kind.title().replace("_", "")
-            raise UserError(
-                f"R2D2 learns a value for each action, so it needs Discrete actions, and this environment has {kind} "
-                "actions. Use a profile whose agent is ppo, a3c, feudal or vtrace, such as pendulum-ppo."
-            )
-        self.epsilon = settings.r2d2.evaluation_epsilon
+        super().__init__(spaces, settings, settings.r2d2)
         self.online = QNetwork(spaces, settings)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
 
     @property
     def burn_in(self) -> int:
         return self.settings.r2d2.burn_in
-
-    @property
-    def evaluation_envs(self) -> int:
-        return self.settings.r2d2.evaluation_envs
-
-    def exploration_rates(self, count: int) -> Array:
-        return exploration_rates(count, self.settings.r2d2)
 
     def initial_state(self, batch: int) -> State:
         hidden, cell = self.online.memory.initial_state(batch)
@@ -88,7 +69,7 @@ class R2D2(ReplayAgent):
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         hidden, cell, before = state
         q, hidden, cell = self.online(observations[None], starts[None], before[None], hidden, cell)
-        return q[0], (hidden, cell, before)
+        return self.legal(q[0], observations), (hidden, cell, before)
 
     def remember(self, state: State, actions: Array, rewards: Array) -> State:
         return *state[:2], self._as_input(torch.as_tensor(actions), torch.as_tensor(rewards)).to(state[2])
@@ -108,7 +89,8 @@ class R2D2(ReplayAgent):
             return sequence
         inputs = (spliced.observations, spliced.starts, self._before(sequence)[spliced.sources], *sequence.state[:2])
         q, target_q = (network(*inputs)[0][spliced.finals] for network in (self.online, self.target))
-        return sequence.bootstrapped(losses.unscale(losses.pick(target_q, q.argmax(-1))), self.settings.gamma)
+        best = self.legal(q, spliced.observations[spliced.finals]).argmax(-1)
+        return sequence.bootstrapped(losses.unscale(losses.pick(target_q, best)), self.settings.gamma)
 
     def q_values(self, network: QNetwork, sequence: Rollout) -> Tensor:
         """For the observations after the burn-in."""
@@ -140,7 +122,7 @@ class R2D2(ReplayAgent):
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         """Beside the scalars comes `priorities`, one for each sequence."""
-        q = self.q_values(self.online, rollout)
+        q = self.legal(self.q_values(self.online, rollout), rollout.observations[self.burn_in :])
         with torch.no_grad():
             target_q = self.q_values(self.target, rollout)
         errors = self.td_errors(self._bootstrapped(rollout), q, target_q)

@@ -125,7 +125,18 @@ class PpoSettings(Section, frozen=True):
     """The standard deviation of the random offsets that an environment adds to its logits while it pays nothing."""
 
 
-class R2d2Settings(Section, frozen=True):
+class ExplorationSettings(Section, frozen=True):
+    epsilon: Fraction = 0.4
+    """The largest exploration rate."""
+    epsilon_spread: Weight = 7.0
+    """Environment i of N explores with epsilon^(1 + epsilon_spread * i / (N - 1))."""
+    evaluation_envs: Annotated[int, Meta(ge=0, le=4096)] = 1
+    """How many of each actor's environments give the run's score. They are not learned from."""
+    evaluation_epsilon: Fraction = 0.001
+    """The exploration rate of those environments, and of `eval`."""
+
+
+class R2d2Settings(ExplorationSettings, frozen=True):
     burn_in: Annotated[int, Meta(ge=0, le=10_000)] = 40
     """The steps at the start of a sequence that only warm up the recurrent state."""
     n_step: Size = 5
@@ -138,14 +149,20 @@ class R2d2Settings(Section, frozen=True):
     """The updates between copies to the target network."""
     priority_max_share: Fraction = 0.9
     """A sequence's priority is this share of its largest TD error, plus the rest of its mean error."""
-    epsilon: Fraction = 0.4
-    """The largest exploration rate."""
-    epsilon_spread: Weight = 7.0
-    """Environment i of N explores with epsilon^(1 + epsilon_spread * i / (N - 1))."""
-    evaluation_envs: Annotated[int, Meta(ge=0, le=4096)] = 1
-    """How many of each actor's environments give the run's score. They are not learned from."""
-    evaluation_epsilon: Fraction = 0.001
-    """The exploration rate of those environments, and of `eval`."""
+
+
+class DqnSettings(ExplorationSettings, frozen=True):
+    target_rate: Fraction = 0.05
+    """The share of the way to the online network that the target network moves at each update."""
+
+
+class SacSettings(Section, frozen=True):
+    temperature: Positive = 0.01
+    """The weight of the entropy at the start, for normalised rewards."""
+    target_entropy: Annotated[float, Meta(ge=-100, le=0.69)] = -0.5
+    """The entropy of each dimension of the action, which the temperature is tuned to keep."""
+    target_rate: Fraction = 0.02
+    """The share of the way to the critics that their targets move at each update."""
 
 
 class VTraceSettings(Section, frozen=True):
@@ -157,15 +174,15 @@ class VTraceSettings(Section, frozen=True):
 
 class AgentSettings(Section, frozen=True):
     name: str = "a3c"
-    """`a3c`, `feudal`, `ppo`, `r2d2`, `vtrace`, `random`, or your own class as `module:name`."""
+    """`a3c`, `dqn`, `feudal`, `ppo`, `r2d2`, `sac`, `vtrace`, `random`, or your own class as `module:name`."""
     convolutions: tuple[Convolution, ...] = (Convolution(16, 6, 3), Convolution(32, 3, 2))
     """The layers for images."""
     dense: tuple[Size, ...] = (128,)
     """The widths of the encoder's dense layers, which follow any convolutions."""
     activation: Literal["relu", "elu", "tanh"] = "relu"
     """The encoder's activation function."""
-    memory: Size = 128
-    """The size of the LSTM."""
+    memory: Size | None = None
+    """The size of the LSTM. By default it is 128, and PPO has none."""
     grid_convolutions: tuple[Convolution, ...] = (Convolution(16, 3, 1, 1), Convolution(16, 3, 1, 1))
     """The layers for a small grid of cells."""
     impala: tuple[Size, ...] = ()
@@ -190,7 +207,7 @@ class AgentSettings(Section, frozen=True):
     reward_scale: Positive = 1.0
     """A factor on each reward for learning."""
     normalise_rewards: bool | None = None
-    """Divides rewards by the standard deviation of all discounted returns so far. By default only PPO does."""
+    """Divides rewards by the standard deviation of all discounted returns so far. By default PPO, SAC and DQN do."""
     scaled_reward_limit: Positive | None = None
     """Clips the rewards that `normalise_rewards` gives to this size."""
 
@@ -215,6 +232,10 @@ class AgentSettings(Section, frozen=True):
     """PPO's own settings."""
     r2d2: R2d2Settings = R2d2Settings()
     """R2D2's own settings."""
+    dqn: DqnSettings = DqnSettings()
+    """DQN's own settings."""
+    sac: SacSettings = SacSettings()
+    """SAC's own settings."""
     vtrace: VTraceSettings = VTraceSettings()
     """V-trace's own settings."""
     curiosity: CuriositySettings = CuriositySettings()
@@ -227,6 +248,11 @@ class AgentSettings(Section, frozen=True):
     @property
     def algorithm(self) -> Algorithm:
         return ALGORITHMS.get(self.name) or ALGORITHMS[self.trains_as or DEFAULT]
+
+    @property
+    def memory_size(self) -> int:
+        """For an agent that always has an LSTM."""
+        return self.memory or 128
 
     @property
     def is_built_in(self) -> bool:

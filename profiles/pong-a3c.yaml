@@ -17,7 +17,6 @@ agent:
   activation: elu
   dense: [128]
   layer_norm: true
-  memory: 128
   trace: true
   rollout: 32
   gamma: 0.98

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rlaunch.algos.agent import Agent as Agent
     from rlaunch.algos.agent import SynchronousAgent as SynchronousAgent
     from rlaunch.algos.distributions import SquashedGaussian as SquashedGaussian
+    from rlaunch.algos.dqn import DQN as DQN
     from rlaunch.algos.feudal import FeUdal as FeUdal
     from rlaunch.algos.losses import advantages as advantages
     from rlaunch.algos.losses import critic_loss as critic_loss
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rlaunch.algos.r2d2 import R2D2 as R2D2
     from rlaunch.algos.rollout import Rollout as Rollout
     from rlaunch.algos.rollout import State as State
+    from rlaunch.algos.sac import SAC as SAC
     from rlaunch.algos.settings import AgentSettings as AgentSettings
     from rlaunch.algos.settings import OptimizerSettings as OptimizerSettings
     from rlaunch.algos.standalone import ReplayBuffer as ReplayBuffer
@@ -38,12 +40,14 @@ _NAMES = {
     "algos.a3c": ["A3C"],
     "algos.agent": ["Agent", "SynchronousAgent"],
     "algos.distributions": ["SquashedGaussian"],
+    "algos.dqn": ["DQN"],
     "algos.feudal": ["FeUdal"],
     "algos.losses": ["advantages", "critic_loss", "policy_loss_and_entropy"],
     "algos.networks": ["Encoder", "Memory"],
     "algos.ppo": ["PPO"],
     "algos.r2d2": ["R2D2"],
     "algos.rollout": ["Rollout", "State"],
+    "algos.sac": ["SAC"],
     "algos.settings": ["AgentSettings", "OptimizerSettings"],
     "algos.standalone": ["ReplayBuffer", "StandaloneAgent"],
     "algos.vtrace": ["VTrace"],

@@ -199,6 +199,8 @@ def _without_retired(layer: Node) -> Iterator[Node]:
     if standardise and read(key, bool, False) != bool(read("agent.feudal.distance_weight", float, 0)):
         raise UserError(f"{document.where(standardise)}: {key} is gone, and is on where distance_weight is. Remove it.")
     rest, scale = _take(rest, "agent.ppo.scale_rewards")
+    if refresh and fold(read("agent.name", str, "")) == "ppo":  # a printout gave a size that PPO did not read
+        rest, _ = _take(rest, "agent.memory")
     yield rest
     if scale and not read("agent.normalise_rewards", bool, False):
         value = None if read("agent.ppo.scale_rewards", bool, True) else False  # null turns it on for PPO alone

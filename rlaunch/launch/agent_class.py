@@ -29,17 +29,24 @@ def _parent_of(name: str, python: str, folder: str, environ: tuple[tuple[str, st
         raise UserError("\n".join(lines)) from None
 
 
-def with_parent(profile: Profile, caller: Mapping[str, str], cwd: str) -> Profile:
-    """The profile with `agent.trains_as` filled in and checked. This imports the user's module, if it names one."""
-    if not profile.built_in or not profile.agent.parent_is_unknown:
-        return profile
+def where_it_trains(
+    profile: Profile, caller: Mapping[str, str], cwd: str
+) -> tuple[str, str, tuple[tuple[str, str], ...]]:
+    """The interpreter, folder and variables with which to import what a profile names."""
     python = choose_python(profile.python, caller, cwd)
     # Placeholders have no values before the run is planned, so settings that use them are left out.
     known = {name: value for name, value in profile.environ.items() if not placeholders.has_placeholder(value)}
     environ = activated(python, placeholders.overlay(with_conda(python, caller), known, {}))
     require_agent_packages(replace(profile, python=python), environ)  # or the import would name only the first
     folder = os.path.join(cwd, os.path.expanduser(profile.cwd or "."))
-    parent = _parent_of(profile.agent.name, python, folder if os.path.isdir(folder) else cwd, tuple(environ.items()))
+    return python, folder if os.path.isdir(folder) else cwd, tuple(environ.items())
+
+
+def with_parent(profile: Profile, caller: Mapping[str, str], cwd: str) -> Profile:
+    """The profile with `agent.trains_as` filled in and checked. This imports the user's module, if it names one."""
+    if not profile.built_in or not profile.agent.parent_is_unknown:
+        return profile
+    parent = _parent_of(profile.agent.name, *where_it_trains(profile, caller, cwd))
     return amend(replace(profile, agent=replace(profile.agent, trains_as=parent)), [])
 
 

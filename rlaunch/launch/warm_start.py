@@ -49,6 +49,12 @@ def _misfits(trained: Profile, profile: Profile) -> list[str]:
     return [key for key in keys if key not in ignored and value_of(trained, key) != value_of(profile, key)]
 
 
+def agent_of(source: RunDir) -> str | None:
+    """Its name, if it is a built-in one."""
+    theirs = stored_profile(source)
+    return theirs.agent.name if theirs.built_in and theirs.agent.is_built_in else None
+
+
 def check_source(source: RunDir, profile: Profile) -> None:
     """What can be refused without torch. The server compares the shapes."""
     name, theirs = source.name, stored_profile(source)

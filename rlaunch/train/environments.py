@@ -4,12 +4,16 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from rlaunch.config.schema import Profile
+from rlaunch.envs.base import Part
 from rlaunch.envs.batch import Game
-from rlaunch.envs.make import derive_seeds, make_env
+from rlaunch.envs.make import derive_seeds, make_env, study
+from rlaunch.envs.settings import EnvSettings
 from rlaunch.runs.files import Record
 from rlaunch.runs.records import Visits
 from rlaunch.runs.rundir import RunDir
@@ -61,3 +65,22 @@ class WorkerEnvs:
                 self._wrapper_state.write(state)
         if self._recorder:
             self._recorder.observe(global_step)
+
+
+def describe(settings: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `chosen.Task`, for the launcher, which imports no environment."""
+    found = study(msgspec.convert(settings, EnvSettings))
+    spaces, env = found.spaces, found.settings
+    parts = spaces.parts or (Part("", "image" if spaces.is_image else "vector", spaces.shape),)
+    picture = next((part.shape[:2] for part in parts if part.kind == "image"), None)
+    fitted = {"size": env.size, "colour": env.colour} if picture else {"frames": 1}
+    seen = " and ".join(part.describe() for part in parts)
+    return {
+        "env": fitted,
+        "picture": picture,
+        "has_grid": any(part.kind == "grid" for part in parts),
+        "frame_bytes": math.prod(spaces.shape) * (1 if spaces.is_image else 4) // (env.frames if picture else 1),
+        "action_kind": spaces.action_kind,
+        "summary": f"{seen}; {spaces.describe_actions()}",
+        **{key: getattr(found, key) for key in ("reward_threshold", "episode_steps", "batch_multiple", "step_seconds")},
+    }

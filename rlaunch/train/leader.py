@@ -50,7 +50,7 @@ def calibrate(agent: Agent, env: Env, seed: int) -> None:
     while len(samples) < CALIBRATION_STEPS:
         if len(samples) >= 2 and (time.monotonic() > deadline or time.process_time() > cpu_deadline):
             break
-        samples.append(env.step(env.spaces.random_actions(random, 1)).observations[0].copy())
+        samples.append(env.step(env.random_actions(random)).observations[0].copy())
     for module in agent.modules():
         if isinstance(module, Normaliser):
             module.calibrate(torch.from_numpy(np.stack(samples)))

@@ -57,25 +57,28 @@ class Policy:
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _pick(self, outputs: Array, epsilons: Array | float | None) -> Array:
+    def _pick(self, outputs: Array, observations: Array, epsilons: Array | float | None) -> Array:
         distribution, kind = self.agent.action_distribution, self.agent.spaces.action_kind
         scores = outputs[:, : distribution.size]
         if scores.shape[1] < distribution.size or (epsilons is not None and kind != "discrete"):
             raise _unfit_outputs(self.agent, outputs.shape[1])
+        if self.agent.spaces.masked:  # also for an agent that knows nothing of masks, or whose outputs are NaN
+            is_legal = observations[:, -distribution.size :] != 0
+            scores = np.where(is_legal, np.nan_to_num(scores), -np.inf)
         if self._random is None:
             return distribution.mode(torch.from_numpy(scores)).numpy()
         if epsilons is None:
             return distribution.sample(scores, self._random)
-        count, choices = scores.shape
-        explores = self._random.random(count) < epsilons
-        return np.where(explores, self._random.integers(choices, size=count), scores.argmax(1))
+        explores = self._random.random(len(scores)) < epsilons
+        drawn = self.agent.spaces.random_actions(self._random, len(scores), observations)
+        return np.where(explores, drawn, scores.argmax(1))
 
     def choose(self, observations: Array, starts: Array, state: State, epsilons: Array | None = None) -> Choice:
         """Call this with gradients off."""
         act = self._traced if self.agent.traceable else self._act
         result, *after = act(self._tensor(observations), self._tensor(starts), *state)
         outputs = result.cpu().numpy()
-        actions = self._pick(outputs, self.agent.epsilon if epsilons is None else epsilons)
+        actions = self._pick(outputs, observations, self.agent.epsilon if epsilons is None else epsilons)
         return Choice(actions, outputs, tuple(after))
 
 

@@ -59,7 +59,6 @@ class Replay:
             self._written += len(cut)
             self.frames[finals % capacity] = rollout.final_observations.numpy()[..., -self._width :]
             self._before[finals % capacity], self._final[cut % capacity] = cut, finals
-        self._weights[self._oldest < self._written - capacity] = 0
         return numbers
 
     def _stacks(self, numbers: Array) -> list[Array]:
@@ -78,8 +77,21 @@ class Replay:
 
     def _set_priorities(self, slots: Array, priorities: Tensor) -> None:
         sound = priorities.nan_to_num(0, 0, 0).numpy().astype(float) + MIN_PRIORITY
-        is_whole = self._oldest[slots] >= self._written - len(self.frames)
-        self._weights[slots] = sound**self._settings.priority_exponent * is_whole
+        self._weights[slots] = sound**self._settings.priority_exponent
+
+    def _is_whole(self, slots: Array | slice) -> Array:
+        return self._oldest[slots] >= self._written - len(self.frames)
+
+    def _draw(self, count: int) -> Array:
+        filled = min(self._sequences, len(self._weights))
+        if self._settings.priority_exponent:
+            weights = self._weights[:filled] * self._is_whole(slice(filled))
+            return self._random.choice(filled, count, p=weights / weights.sum())
+        # Without priorities, the time does not grow with the buffer.
+        slots = self._random.integers(filled, size=count)
+        while (broken := ~self._is_whole(slots)).any():
+            slots[broken] = self._random.integers(filled, size=broken.sum())
+        return slots
 
     def add(self, sequence: Rollout, numbers: list[Array], priorities: Tensor) -> None:
         """`numbers` are what `store` gave for each rollout that the sequences span."""
@@ -95,11 +107,13 @@ class Replay:
         self._set_priorities(slots, priorities)
 
     def has_sequences(self) -> bool:
-        return bool(self._weights.any())
+        """The newest one nearly always is whole, which spares looking at all."""
+        newest, filled = (self._sequences - 1) % len(self._weights), slice(self._sequences)
+        return self._sequences > 0 and any(self._is_whole(slots).any() for slots in (slice(newest, newest + 1), filled))
 
     def sample(self, count: int) -> Rollout:
         """In proportion to priority^alpha. The importance weights are scaled so that the batch's largest is 1."""
-        self._sampled = slots = self._random.choice(len(self._weights), count, p=self._weights / self._weights.sum())
+        self._sampled = slots = self._draw(count)
         self._sampled_oldest = self._oldest[slots]
         importance = (self._weights[slots].min() / self._weights[slots]) ** self._settings.importance_exponent
         numbers, *timed = (np.ascontiguousarray(column[slots].swapaxes(0, 1)) for column in self._columns[:5])

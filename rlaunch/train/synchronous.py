@@ -23,19 +23,29 @@ from rlaunch.train.group import Group, GroupLost
 from rlaunch.train.hardware import choose_device, set_mixed_precision, tune_process, uses_bfloat16
 from rlaunch.train.leader import Leader, run_as_leader
 from rlaunch.train.player import Collector
+from rlaunch.train.traced import TracedBackward
 from rlaunch.train.transport import Report, leader_host
 from rlaunch.train.weights import Annealing, Updater
 
 # On a CPU, a minibatch goes through the network in parts, so that no layer's output outgrows the cache.
 PART_VALUES = 2**22
+# Above this many values in a layer, the arithmetic outweighs the overhead that a recording saves.
+MAX_TRACED_WIDTH = 1024
 REPORT_EVERY = 64
 
 
-def minibatches(length: int, columns: range, count: int, seed: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Times and columns. Each environment gives every minibatch the same number of steps, in an order of its own."""
-    orders = np.stack([np.random.default_rng([*seed, column]).permutation(length) for column in columns], 1)
-    for times in torch.from_numpy(orders).tensor_split(count):
-        yield times.flatten(), torch.arange(len(columns)).repeat(len(times))
+def minibatches(
+    length: int, columns: range, count: int, seed: list[int], sequence: int = 1
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Times and columns. Each environment gives every minibatch the same number of steps, in an order of its own.
+
+    They come in runs of `sequence` steps that follow each other in one environment.
+    """
+    orders = [np.random.default_rng([*seed, column]).permutation(length // sequence) for column in columns]
+    times = sequence * np.stack(orders, 1)[..., None] + np.arange(sequence)
+    envs = np.broadcast_to(np.arange(len(columns))[:, None], times.shape)
+    for part in zip(np.array_split(times, count), np.array_split(envs, count), strict=True):
+        yield torch.from_numpy(part[0].flatten()), torch.from_numpy(part[1].flatten())
 
 
 class Prepared(NamedTuple):
@@ -57,33 +67,50 @@ def prepare(agent: SynchronousAgent, rollout: Rollout, statistics: RunningStatis
     return Prepared(rollout, batch, scalars | bonus, measurement)
 
 
-def run_epochs(
-    updater: Updater, prepared: Prepared, group: Group, step: int, tick: Callable[[], object]
-) -> Iterator[tuple[float, dict[str, float]]]:
-    """Yields the norm of each minibatch's gradient and its scalars, once it is applied.
+class Epochs:
+    """The passes over a batch, with the same result however the environments are divided among workers."""
 
-    The result is the same however the environments are divided among workers.
-    """
-    agent, gradient = updater.agent, updater.weights.gradient
-    assert isinstance(agent, SynchronousAgent)
-    length, width = prepared.rollout.rewards.shape
-    columns = range(group.rank * width, (group.rank + 1) * width)
-    part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.widest_layer, 16)
-    for epoch in range(agent.epochs):
-        for number, (times, envs) in enumerate(minibatches(length, columns, agent.minibatches, [step, epoch])):
-            scalars: dict[str, float] = defaultdict(float)
-            gradient.zero_()
-            fitted = agent.before_minibatch(prepared.batch, times, envs, group.total)
-            for part in zip(times.split(part_size), envs.split(part_size), strict=True):
-                share = len(part[0]) / len(times)
-                loss, terms = whole_sample_loss(agent, fitted, prepared.rollout, *part)
-                (loss * (share / group.size)).backward()
-                for name, term in terms.items():
-                    scalars[name] += share * term.item()
-                tick()
-            if epoch == number == 0 and "ratio_error" in scalars:
-                scalars["first_ratio_error"] = scalars["ratio_error"]
-            yield updater.apply(group.total(gradient), step), scalars
+    def __init__(self, updater: Updater) -> None:
+        assert isinstance(updater.agent, SynchronousAgent)
+        self._updater, self._agent = updater, updater.agent
+        self._traced = TracedBackward(self._backward)
+        self._is_small = self._agent.widest_layer <= MAX_TRACED_WIDTH and updater.weights.gradient.is_cpu
+
+    def _backward(
+        self, batch: tuple[object, Rollout], times: Tensor, columns: Tensor, weight: float
+    ) -> dict[str, Tensor]:
+        loss, terms = whole_sample_loss(self._agent, *batch, times, columns)
+        (loss * weight).backward()
+        return terms
+
+    def run(
+        self, prepared: Prepared, group: Group, step: int, tick: Callable[[], object]
+    ) -> Iterator[tuple[float, dict[str, float]]]:
+        """Yields the norm of each minibatch's gradient and its scalars, once it is applied."""
+        agent, gradient, sequence = self._agent, self._updater.weights.gradient, self._agent.sequence_length
+        length, width = prepared.rollout.rewards.shape
+        columns = range(group.rank * width, (group.rank + 1) * width)
+        part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.widest_layer, 16)
+        part_size = max(part_size // sequence, 1) * sequence
+        is_traced = self._is_small and agent.settings.trace and agent.settings.is_built_in and agent.traceable
+        backward = self._traced if is_traced else self._backward
+        batch = (prepared.batch, prepared.rollout._replace(final_observations=None))
+        for epoch in range(agent.epochs):
+            for number, steps in enumerate(minibatches(length, columns, agent.minibatches, [step, epoch], sequence)):
+                scalars: dict[str, float] = defaultdict(float)
+                gradient.zero_()
+                if (fitted := agent.before_minibatch(prepared.batch, *steps, group.total)) is not batch[0]:
+                    batch = (fitted, batch[1])
+                count = len(steps[0])
+                parts = zip(*(index.split(part_size) for index in steps), strict=True) if count > part_size else [steps]
+                for times, envs in parts:
+                    share = len(times) / count
+                    for name, term in backward(batch, times, envs, share / group.size).items():
+                        scalars[name] += share * term.item()
+                    tick()
+                if epoch == number == 0 and "ratio_error" in scalars:
+                    scalars["first_ratio_error"] = scalars["ratio_error"]
+                yield self._updater.apply(group.total(gradient), step), scalars
 
 
 class SynchronousWorker:
@@ -94,6 +121,7 @@ class SynchronousWorker:
         self._updater = (
             self.leader.updater if self.leader else Updater(self._collector.agent, profile.optimizer, profile.steps)
         )
+        self._epochs = Epochs(self._updater)
         self._group = Group(run, rank, leader_host(run, profile), lambda: self._tick("waiting"), self._save)
         self._gpu = str(torch.cuda.get_device_properties(0).uuid) if device == "cuda" else None
         self._augmentation, self._step = profile.training_env.augment, 0
@@ -142,7 +170,7 @@ class SynchronousWorker:
         prepared = prepare(agent, buffer.rollout(collector.device), collector.statistics, group.total)
         losses = defaultdict[str, list[float]](list)
         set_mixed_precision(agent, self._uses_bfloat16)
-        for norm, terms in run_epochs(self._updater, prepared, group, self._step, lambda: self._tick("learning")):
+        for norm, terms in self._epochs.run(prepared, group, self._step, lambda: self._tick("learning")):
             collector.heart.beat("learning")
             for name, value in terms.items():
                 if math.isfinite(value):

@@ -1,4 +1,4 @@
-"""`agent.trace`: an acting step that is recorded once and then replayed, with no compiler.
+"""`agent.trace`: an acting step, or a small minibatch's gradient, is recorded once and replayed, with no compiler.
 
 With a few small observations, most of a step goes on Python, on making views and on allocating results. A recording
 keeps every intermediate tensor, much as a CUDA graph does. The views of those tensors and of the weights then stay
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 Call = Callable[[], object]
 Step = Callable[..., Sequence[Tensor]]
@@ -23,6 +23,7 @@ Step = Callable[..., Sequence[Tensor]]
 # Central inference meets several batch sizes, and each recording holds its own intermediate tensors.
 MAX_RECORDINGS = 16
 _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+_CONSTANTS = {"new_zeros", "ones_like", "scalar_tensor", "zeros", "zeros_like"}
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -52,6 +53,15 @@ def _copying(target: Tensor, source: Tensor) -> Call:
     return partial(target.copy_, source)
 
 
+def _out_variant(result: Tensor, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    """The operations of a backward pass have no function of torch's, but most have an operator with an output."""
+    if variant := getattr(operation.overloadpacket, "grad_input", None):
+        with suppress(TypeError, RuntimeError):
+            if torch.equal(variant(*args, **kwargs, grad_input=torch.empty_like(result)), result):
+                return partial(variant._op, *args, **kwargs, grad_input=result)
+    return None
+
+
 def _writing_into(result: Any, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """The quickest call that repeats an operation and leaves the outcome in its first `result`."""
     name = operation.overloadpacket.__name__
@@ -62,6 +72,8 @@ def _writing_into(result: Any, operation: Any, args: Sequence[Any], kwargs: dict
         for back, before in enumerate(args[1][::2], 1):
             inside = inside.narrow(-back, before, args[0].shape[-back])
         return lambda: (result.fill_(value), inside.copy_(args[0]))
+    if name in _CONSTANTS:  # it is set again, since a later operation may change it in place
+        return partial(result.copy_, result.clone())
     if name == "relu":
         return partial(torch.clamp_min, args[0], 0, out=result)
     if isinstance(result, Tensor) and torch.Tag.nondeterministic_seeded not in operation.tags:
@@ -70,6 +82,8 @@ def _writing_into(result: Any, operation: Any, args: Sequence[Any], kwargs: dict
             with suppress(TypeError, RuntimeError):
                 if function and torch.equal(function(*args, **kwargs, out=torch.empty_like(result)), result):
                     return partial(function, *args, **kwargs, out=result)
+        if call := _out_variant(result, operation, args, kwargs):
+            return call
     results = _tensors(result)
 
     def compute_and_copy() -> None:
@@ -125,13 +139,13 @@ class _ValueReads(TorchFunctionMode):
 
 
 class _Recording:
-    def __init__(self, step: Step, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, step: Step, inputs: Sequence[Tensor], with_gradients: bool = False) -> None:
         self.obstacles: list[str] = []
         # Outside inference mode, torch breaks layers such as an LSTM cell down into their views and products.
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
             self._inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
             with _ValueReads(self.obstacles), _Operations(self.obstacles) as operations:
-                self._outputs = step(*self._inputs)
+                self.results = step(*self._inputs)
         self._calls = operations.calls
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
@@ -141,7 +155,7 @@ class _Recording:
             call()
 
     def outputs(self) -> list[Tensor]:
-        return [output.clone() for output in self._outputs]
+        return [output.clone() for output in self.results]
 
 
 class TracedStep:
@@ -172,3 +186,47 @@ class TracedStep:
         else:
             self._recordings[batch] = recording
         return recording.outputs()
+
+
+class TracedBackward:
+    """Stands for `backward(batch, times, columns, weight)`, which adds to the weights' gradients and gives scalars.
+
+    `batch` is a tree of tensors. A recording reads its own copy of them, which is renewed when another batch comes.
+    """
+
+    def __init__(self, backward: Callable[[Any, Tensor, Tensor, float], dict[str, Tensor]]) -> None:
+        self._backward = backward
+        self._latest: Any = None
+        self._layout: object = None
+        self._copies: dict[object, Any] = {}
+        self._recordings: dict[object, tuple[_Recording, list[str]]] = {}
+
+    def _renew(self, batch: Any) -> None:
+        leaves, structure = tree_flatten(batch)
+        self._latest, self._layout = batch, (structure.num_nodes, *(getattr(leaf, "shape", leaf) for leaf in leaves))
+        if self._layout not in self._copies:
+            self._copies[self._layout] = tree_map_only(Tensor, Tensor.clone, batch)
+        for kept, new in zip(_tensors(self._copies[self._layout]), _tensors(leaves), strict=True):
+            kept.copy_(new)
+
+    def __call__(self, batch: Any, times: Tensor, columns: Tensor, weight: float) -> dict[str, Tensor]:
+        """The scalars hold until the next call."""
+        if batch is not self._latest:
+            self._renew(batch)
+        key, copy = (self._layout, len(times), weight), self._copies[self._layout]
+        if key not in self._recordings:
+            names: list[str] = []
+
+            def step(*steps: Tensor) -> list[Tensor]:
+                scalars = self._backward(copy, steps[0], steps[1], weight)
+                names.extend(scalars)
+                return [scalar.detach() for scalar in scalars.values()]
+
+            self._recordings[key] = _Recording(step, (times, columns), with_gradients=True), names
+        elif self._recordings[key][0].obstacles:
+            return self._backward(batch, times, columns, weight)
+        else:
+            with torch.inference_mode():
+                self._recordings[key][0].replay((times, columns))
+        recording, names = self._recordings[key]
+        return dict(zip(names, recording.results, strict=True))

@@ -45,7 +45,7 @@ class NoMemory(nn.Module):
 
 @torch.no_grad()
 def agent_of(name):
-    agent = make_agent(Spaces((1,), 2), AgentSettings(name, **SETTINGS))
+    agent = make_agent(Spaces((1,), 2), AgentSettings(name, **SETTINGS | {"memory": None if name == "ppo" else 1}))
     if hasattr(agent, "critic"):
         agent.critic.weight.fill_(1)
         agent.policy.weight.zero_()
@@ -91,7 +91,7 @@ def random_rollout(agent, length, width, cut_rate):
     return Rollout(torch.randn(length + 1, width, 1), starts, *steps, state, outputs, final_observations=finals)
 
 
-@pytest.mark.parametrize("name", ["a3c", "vtrace", "feudal", "r2d2"])
+@pytest.mark.parametrize("name", ["a3c", "vtrace", "feudal", "r2d2", "dqn"])
 def test_with_memory_a_cut_at_the_last_step_teaches_what_the_episode_going_on_would(name):
     torch.manual_seed(0)
     agent = make_agent(Spaces((1,), 2), AgentSettings(name, **SETTINGS | {"memory": 5}))

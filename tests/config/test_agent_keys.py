@@ -35,9 +35,9 @@ def written(tmp_path):
     [
         ("cartpole-a3c", "agent.ppo.clip=0.1", "'a3c' does not read it .it is for ppo"),
         ("cartpole-a3c", "Agent.PPO={Clip: 0.1}", "agent.ppo.clip"),
-        ("cartpole-a3c", "replay.capacity=9000", "it is for r2d2"),
-        ("cartpole-a3c", "learner.precision=bfloat16", "it is for ppo, r2d2, vtrace"),
-        ("cartpole-ppo", "agent.memory=64", "'ppo' does not read it"),
+        ("cartpole-a3c", "replay.capacity=9000", "it is for r2d2, sac, dqn"),
+        ("cartpole-a3c", "learner.precision=bfloat16", "it is for ppo, r2d2, sac, dqn, vtrace"),
+        ("cartpole-ppo", "agent.reduction=sum", "'ppo' does not read it"),
         ("cartpole-ppo", "server.max_gradient_age=3", "'ppo' does not read it"),
         ("cartpole-r2d2", "agent.entropy_weight=0.1", "'r2d2' does not read it"),
         ("cartpole-ppo", "agent.options={x: 1}", "an agent of your own"),
@@ -80,7 +80,7 @@ def test_a_users_class_may_read_any_key_of_agent_but_a_sweep_must_vary_what_its_
         agent_keys.refuse_identical(jobs("replay.capacity", 9000, 90000))
 
 
-@pytest.mark.parametrize("name", ["a3c", "feudal", "ppo", "r2d2", "vtrace"])
+@pytest.mark.parametrize("name", ["a3c", "feudal", "ppo", "r2d2", "vtrace", "dqn"])
 def test_an_agent_reads_no_key_that_its_record_leaves_out(name):
     """Every key of `agent` that is said to be unread is replaced by a value that cannot be used."""
     profile = profile_with("cartpole-ppo", f"agent.name={name}", "agent.r2d2.burn_in=1")
@@ -115,6 +115,7 @@ def test_the_manual_says_which_agent_reads_which_key():
 def test_a_profile_that_an_earlier_release_printed_loads_with_its_rules(path):
     agent, today = load(path).agent, load(path.stem).agent
     assert agent.clip_rewards is True and agent.normalises_rewards == today.normalises_rewards
+    assert agent.memory is None if agent.name == "ppo" else agent.memory == today.memory_size
     assert agent.algorithm == today.algorithm and agent.feudal == today.feudal
     assert load(path, "env.id=Acrobot-v1").env.id == "Acrobot-v1"
 

@@ -21,7 +21,7 @@ from rlaunch.train.group import Group
 from rlaunch.train.hardware import uses_bfloat16
 from rlaunch.train.logger import Throughput
 from rlaunch.train.player import Player, RolloutBuffer
-from rlaunch.train.synchronous import minibatches, prepare, run_epochs
+from rlaunch.train.synchronous import Epochs, minibatches, prepare
 from rlaunch.train.weights import Updater
 
 
@@ -68,7 +68,7 @@ def played(*settings):
 
     player = Player(fresh(), env, seed=0)
     make(player.agent)  # as in a worker, the player is older than the batch's random convolution
-    buffer, random = RolloutBuffer(8, env.observations, player.starts, ()), np.random.default_rng(0)
+    buffer, random = RolloutBuffer(8, env.observations, player.starts, player.state), np.random.default_rng(0)
     with torch.inference_mode():
         while buffer.steps_left:
             step = player.step(choice := player.choose())
@@ -84,7 +84,7 @@ def prepared(agent, rollout, total=lambda sums: sums):
 def learn(updater, rollout, group):
     group.join()
     batch = prepared(updater.agent, rollout, group.total)
-    return [scalars for _, scalars in run_epochs(updater, batch, group, 0, lambda: None)]
+    return [scalars for _, scalars in Epochs(updater).run(batch, group, 0, lambda: None)]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,35 @@ def test_a_minibatch_in_parts_gives_the_same_update(tmp_path, monkeypatch, curio
     monkeypatch.setattr("rlaunch.train.synchronous.PART_VALUES", 20 * whole.agent.encoder.widest)
     learn(in_parts, rollout, group)
     torch.testing.assert_close(in_parts.weights.values, whole.weights.values, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "setting", ["ppo.normalise_over=batch", "ppo.normalise_over=minibatch", "curiosity.variant=action", "memory=4"]
+)
+def test_a_replayed_gradient_gives_the_same_weights_over_several_batches(tmp_path, setting):
+    weights, (group,) = [], group_of(tmp_path, 1)
+    group.join()
+    for trace in (True, False):
+        make, rollout = played(
+            "env.id=CartPole-v1", f"agent.trace={trace}", f"agent.{setting}", "agent.ppo.minibatches=3"
+        )
+        epochs = Epochs(updater := make())
+        for step in range(3):
+            batch = prepared(updater.agent, rollout._replace(rewards=rollout.rewards + step))
+            weights.append([terms for _, terms in epochs.run(batch, group, step, lambda: None)])
+        weights.append(updater.weights.values)
+        assert bool(epochs._traced._recordings) == trace
+    torch.testing.assert_close(weights[:4], weights[4:], atol=1e-6, rtol=1e-5)
+
+
+def test_with_memory_learning_meets_each_step_in_the_state_that_acting_did(tmp_path):
+    make, rollout = played("agent.memory=6", "agent.ppo.minibatches=2")
+    agent = make().agent
+    batch = prepared(agent, rollout).batch
+    for times, columns in minibatches(8, range(4), 2, [0], agent.sequence_length):
+        assert agent.sample_loss(batch, times, columns)[1]["ratio_error"] < 1e-5
+    forgetful = batch._replace(rollout=rollout._replace(starts=torch.ones_like(rollout.starts)))
+    assert agent.sequence_length == 4 and agent.sample_loss(forgetful, times, columns)[1]["ratio_error"] > 1e-3
 
 
 def alone(sums):

@@ -16,9 +16,8 @@ from in_process import profile_with
 
 from rlaunch.algos import losses
 from rlaunch.algos.make import make_agent
-from rlaunch.algos.r2d2 import exploration_rates, priorities
+from rlaunch.algos.r2d2 import priorities
 from rlaunch.algos.rollout import Rollout
-from rlaunch.algos.settings import R2d2Settings
 from rlaunch.config.schema import ReplaySettings
 from rlaunch.config.stored import stored_profile
 from rlaunch.envs.base import Spaces
@@ -82,7 +81,7 @@ def test_r2d2s_targets_priorities_and_exploration_agree_with_worked_examples():
     # The online network picks action 0, where the target says h(8). So the target is h(4 + 8 / 2).
     assert agent.td_errors(step, q, target_q).item() == pytest.approx(2.008 - 0.5, abs=1e-5)
     assert priorities(column(1.0, -4, 1), 0.9).item() == pytest.approx(0.9 * 4 + 0.1 * 2)
-    np.testing.assert_allclose(exploration_rates(3, R2d2Settings()), [0.4, 0.4**4.5, 0.4**8])
+    np.testing.assert_allclose(agent.exploration_rates(3), [0.4, 0.4**2.5, 0.4**4])
 
 
 class Actor:

@@ -1,0 +1,199 @@
+"""An agent and its settings, chosen from a task's spaces and the budget.
+
+They serve `rlaunch train` and any profile that has no `agent` section. They lie under all that the user gives, and
+the run stores the result, so a later release may choose otherwise.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from yaml import Node
+
+from rlaunch.common.errors import UserError
+from rlaunch.config import document, load
+from rlaunch.config.agent_keys import keys_in, without_retired
+from rlaunch.config.binding import Binder
+from rlaunch.config.load import Override
+from rlaunch.config.schema import Profile
+from rlaunch.launch import plan
+from rlaunch.launch.agent_class import IMPORT_SECONDS, where_it_trains
+from rlaunch.machine.python import NoAnswerError, ask
+
+Settings = dict[str, Any]
+
+SLOW_STEP_SECONDS = 0.005  # from here on, replaying a step costs less than playing another
+STEPS, STEPS_TO_THRESHOLD, STEPS_WITH_REPLAY = 1_000_000, 5_000_000, 300_000
+REPLAY_BYTES = 2**29
+_SOAP = {"name": "soap", "beta2": 0.99, "epsilon": 1e-8}
+
+
+class Task(NamedTuple):
+    """What `environments.describe` found."""
+
+    env: Settings  # the keys that keep a picture's states apart
+    picture: tuple[int, int] | None
+    has_grid: bool
+    frame_bytes: int
+    action_kind: str
+    summary: str
+    reward_threshold: float | None
+    episode_steps: int | None
+    batch_multiple: int
+    step_seconds: float
+
+
+def agent_for(task: Task) -> str:
+    """PPO needs the least CPU time, unless the environment takes most of it."""
+    off_policy = {"box": "sac", "discrete": "dqn"}.get(task.action_kind)
+    return off_policy if off_policy and task.step_seconds >= SLOW_STEP_SECONDS and not task.picture else "ppo"
+
+
+def _convolutions(side: int) -> list[Settings]:
+    """They shrink the longer side to at most 6."""
+    stride = 4 if side >= 56 else 2 if side >= 24 else 1
+    layers = [{"channels": 16, "kernel": max(stride, 3), "stride": stride, "padding": int(stride < 4)}]
+    side = -(-side // stride)
+    while side > 6:
+        layers.append({"channels": 32, "kernel": 3, "stride": 2, "padding": 1})
+        side = -(-side // 2)
+    return layers
+
+
+def _encoder(task: Task) -> Settings:
+    if task.picture:
+        return {"convolutions": _convolutions(max(task.picture)), "dense": [256], "layer_norm": True}
+    if task.has_grid:
+        return {"grid_convolutions": [{"channels": 16, "kernel": 2, "padding": 0}] * 2, "dense": [64]}
+    return {"dense": [64, 64], "activation": "tanh", "normalise": "running"}
+
+
+def _ppo(task: Task, steps: int | None) -> Settings:
+    # A short budget gets short rollouts, so that it still has some sixty of them.
+    rollout = 64 if steps is None else next((n for n in (64, 32, 16) if steps >= 60 * 16 * n), 8)
+    agent = {"rollout": rollout, "gae_lambda": 0.9, "value_weight": 0.5, "normalise_advantages": True}
+    ppo: Settings = {"epochs": 4, "minibatches": 4, "value_clip": None}
+    optimizer = {"learning_rate": 3e-3, "half_rate_step": 500_000, "max_gradient_norm": 1}
+    if task.picture:  # the critic teaches the shared layers to see
+        agent |= {"gae_lambda": 0.8, "value_weight": 2}
+        ppo |= {"epochs": 2, "critic_lambda": 0.93}
+        optimizer = {"learning_rate": 2e-3, "max_gradient_norm": 5}
+    elif task.has_grid:  # rewards are rare there, and standardising would magnify the critic's noise until one comes
+        agent["normalise_advantages"] = False
+    else:
+        agent["entropy_weight"], ppo["separate_critic"] = 0.003, True
+    return {"agent": agent | {"ppo": ppo}, "optimizer": optimizer | {"anneal": steps is not None}}
+
+
+def _actor_critic(task: Task, steps: int | None) -> Settings:
+    agent = {"rollout": 16, "memory": 128 if task.picture else 32, "gae_lambda": 0.9, "value_weight": 1}
+    agent |= {"entropy_weight": 0.005, "normalise_advantages": not task.has_grid, "normalise_rewards": True}
+    feudal = {"goal_size": 16, "embedding": 8, "manager_weight": 0.3, "intrinsic_gamma": 0.9}
+    optimizer = {"learning_rate": 2e-3, "half_rate_step": 300_000, "max_gradient_norm": 2}
+    return {"agent": agent | {"feudal": feudal}, "optimizer": optimizer}
+
+
+def _replay(task: Task, ratio: float, **more: float) -> Settings:
+    capacity = min(REPLAY_BYTES // (task.frame_bytes + 200), 1_000_000)
+    return {"capacity": max(capacity, 20_000), "warm_up": 2000, "ratio": ratio, **more}
+
+
+def _sac(task: Task, steps: int | None) -> Settings:
+    return {
+        "env": {"batch": 8},
+        "agent": {"rollout": 1, "dense": [128, 128], "activation": "relu", "layer_norm": True},
+        "learner": {"batch": 256},
+        "replay": _replay(task, 16 if task.picture else 64, priority_exponent=0),
+        "optimizer": {"learning_rate": 1.5e-3, "max_gradient_norm": 10},
+    }
+
+
+def _dqn(task: Task, steps: int | None) -> Settings:
+    exploration = {"epsilon_spread": 4, "evaluation_envs": 4}
+    layers = {} if task.picture else {"dense": [128, 128], "activation": "relu", "layer_norm": True}
+    return {
+        "agent": {"rollout": 4, "dqn": exploration, **layers},
+        "learner": {"batch": 64},
+        "replay": _replay(task, 4 if task.picture else 16, priority_exponent=0),
+        "optimizer": {"learning_rate": 1e-3, "half_rate_step": 200_000, "max_gradient_norm": 10},
+    }
+
+
+def _r2d2(task: Task, steps: int | None) -> Settings:
+    r2d2 = {"burn_in": 4, "head": 64, "target_every": 20, "epsilon_spread": 4, "evaluation_envs": 2}
+    return {
+        "agent": {"rollout": 8, "memory": 128 if task.picture else 32, "normalise_rewards": True, "r2d2": r2d2},
+        "learner": {"batch": 32},
+        "replay": _replay(task, 2 if task.picture else 4),
+        "optimizer": {"learning_rate": 2e-3, "half_rate_step": 200_000},
+    }
+
+
+_BY_AGENT = {"ppo": _ppo, "sac": _sac, "dqn": _dqn, "r2d2": _r2d2}
+
+
+def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) -> list[Settings]:
+    """Layers of a profile, the weakest first."""
+    own = _BY_AGENT.get(agent, _actor_critic)(task, steps)
+    batch = own.pop("env", {}).get("batch", 16)
+    batch = max(batch // workers, 4) if agent == "ppo" else batch  # its workers share one batch
+    # Enough episodes for a steady mean, yet few enough to follow the policy as it changes.
+    window = min(max(20_000 // (task.episode_steps or 1000), 20), 100)
+    shared = {
+        "workers": 1,
+        "return_window": window,
+        "env": task.env | {"batch": -(-batch // task.batch_multiple) * task.batch_multiple},
+        "agent": {"name": agent, "trace": True, **_encoder(task)},
+        "optimizer": _SOAP,
+    }
+    return [shared, own]
+
+
+@functools.cache
+def _described(env: bytes, python: str, folder: str, environ: tuple[tuple[str, str], ...]) -> Task:
+    settings = json.loads(env)
+    try:
+        function = "rlaunch.train.environments:describe"
+        return Task(**ask(python, function, settings, environ=dict(environ), cwd=folder, timeout=IMPORT_SECONDS))
+    except NoAnswerError as error:
+        lines = [f"{settings['id']} failed in {python}, which tried it in order to choose an agent:", *error.lines]
+        raise UserError("\n".join(lines)) from None
+
+
+def with_choices(
+    nodes: list[Node], changes: Sequence[Override], tell: Callable[[str], object], ends: bool = False
+) -> list[Node]:
+    """A profile's `nodes` on top of the chosen settings, if they name no agent. With `ends`, a goal is chosen too."""
+    flags = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
+    if any(key in ("agent", "processes") for node in nodes for key, _ in keys_in(node)):
+        return nodes
+    given = {key for node in (*nodes, *flags) for key, _ in keys_in(node)}
+    asked: Profile = Binder().bind(Profile, without_retired([*nodes, *flags]))
+    if asked.env is None or not asked.built_in or not asked.agent.is_built_in:
+        return nodes
+    task = _described(msgspec.json.encode(asked.env), *where_it_trains(asked, plan.caller_environ(), os.getcwd()))
+    agent = asked.agent.name if "agent.name" in given else agent_for(task)
+    steps, target = asked.steps, asked.target_return if "target_return" in given else task.reward_threshold
+    if ends and "steps" not in given:
+        steps = STEPS_WITH_REPLAY if agent in ("sac", "dqn") and not task.picture else STEPS
+        steps = STEPS_TO_THRESHOLD if target is not None else steps
+    layers = settings_for(task, agent, steps, asked.workers or 1)
+    layers += [{"steps": steps, "target_return": target}] * ends
+    chosen = [document.from_value(layer, "--agent") for layer in layers]
+    for line in _summary(load.bind_profile([*chosen, *nodes], changes), task, ends):
+        tell(line)
+    return [*chosen, *nodes]
+
+
+def _summary(profile: Profile, task: Task, ends: bool) -> list[str]:
+    agent, env = profile.agent, profile.training_env
+    layers = f"layers of {', '.join(map(str, agent.dense)) or 'none'}"
+    layers = f"convolutions and {layers}" if task.picture or task.has_grid else layers
+    lines = [f"Chose {agent.name} with {layers}, on {env.batch} copies of {env.id} ({task.summary})."]
+    target, window = profile.target_return, profile.return_window
+    goals = [] if target is None else [f"at a mean return of {target:g} over {window} episodes"]
+    goals += [f"after {profile.steps:,} steps"] if profile.steps else []
+    return [*lines, f"It ends {', or '.join(goals) or 'when you stop it'}."] if ends else lines
