@@ -16,6 +16,7 @@ from rlaunch.targets import requests
 # Each command's module in `rlaunch.cli.commands`, and its function there.
 COMMANDS = {
     "up": "up:up",
+    "train": "train:train",
     "run": "run:run",
     "attach": "attach:attach",
     "status": "status:status",

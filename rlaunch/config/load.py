@@ -33,6 +33,10 @@ class Override(NamedTuple):
     flag: str
 
 
+# Puts settings under a profile's own: `launch.chosen.with_choices`, which has to try the environment.
+Chooser = Callable[[list[Node], Sequence[Override], Callable[[str], object]], list[Node]]
+
+
 def flag_overrides(flags: Mapping[str, tuple[str, Any]]) -> list[Override]:
     """From `{"--flag": (key, value)}`, leaving out the flags that were not given."""
     given = {flag: pair for flag, pair in flags.items() if pair[1] is not None and pair[1] is not False}
@@ -118,9 +122,15 @@ def _tell_once(notice: str) -> None:
     print("".join(c if c.isprintable() else "?" for c in notice), file=sys.stderr)
 
 
-def load_profile(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = _tell_once) -> Profile:
+def load_profile(
+    path: Path,
+    overrides: Sequence[Override] = (),
+    tell: Callable[[str], object] = _tell_once,
+    choose: Chooser | None = None,
+) -> Profile:
     """`tell` gets the notices of a translated file, or of a change of task. By default they go to stderr."""
     nodes, given = _with_ancestors(path, overrides, tell), {fold(override.key) for override in overrides}
+    nodes = choose(nodes, overrides, tell) if choose else nodes
     profile = as_written = bind_profile(nodes, overrides)
     with suppress(UserError):  # a file that names no task
         as_written = bind_profile(nodes, []) if overrides else profile

@@ -166,6 +166,8 @@ def _agent_of_0_1(settings: Stored) -> Stored:
     optimizer.pop("refresh_every", None)
     agent = {"clip_rewards": True} | agent | {"ppo": ppo, "feudal": feudal}
     agent |= {"normalise_rewards": normalises or scales, "scaled_reward_limit": 10.0 if normalises or scales else None}
+    if is_ppo:  # it did not read the size then
+        agent["memory"] = None
     if settings.get("processes"):  # a script's profile may hold only today's defaults in these sections
         return {key: value for key, value in settings.items() if key not in ("agent", "optimizer")}
     return settings | {"agent": agent, "optimizer": optimizer}

@@ -80,7 +80,7 @@ def test_runs_and_sweeps_of_the_second_release_open_compare_and_resume(cli):
     cli.run("down", "later", "waiting", "hog", code=None)
     assert [cli.json("status", "own")[key] for key in ("state", "step", "mean_return")] == ["finished", 1000, 5.5]
     assert [run["state"] for run in cli.json("compare", "grid")["runs"]] == ["finished", "failed"]
-    assert [run["mean_return"] for run in cli.json("sweep", "grid")["runs"]] == [5.5, 11]
+    assert [run["final_return"] for run in cli.json("sweep", "grid")["runs"]] == [5.5, 11]
     assert max(run["final_return"] for run in cli.json("compare", "search")["runs"]) == pytest.approx(17.57, abs=0.01)
     assert "0 steps were lost" in cli.run("resume", "ppo", "--steps", 2560).stderr
     assert cli.status("ppo")["state"] == "finished" and cli.status("ppo")["step"] >= 2560
@@ -98,4 +98,4 @@ def test_a_queue_of_the_second_release_goes_on_and_its_secrets_leave_the_runs(cl
     cli.write("train.py", "raise SystemExit('this edit came after they were queued')")
     cli.run("queue", "--continue")
     assert cli.json("wait", "waiting")["mean_return"] == 5.5
-    assert [run["mean_return"] for run in cli.json("sweep", "later")["runs"]] == [16.5, 22]
+    assert [run["final_return"] for run in cli.json("sweep", "later")["runs"]] == [16.5, 22]
