@@ -47,7 +47,7 @@ def test_labels_are_added_and_removed_afterwards(cli):
     assert "one line" in cli.refused("label", "run", "a\nb")
 
 
-def test_no_view_prints_escape_sequences_from_a_runs_files(cli):
+def test_no_view_prints_escape_sequences_from_a_runs_files(cli, pane):
     ended(cli, "run", "raise ValueError('MARK')", "--label", "MARK", exits=1)
     for path in cli.dir().path.rglob("*.json"):
         path.write_text(path.read_text().replace("MARK", r"seen\u001b]0;title\u0007\u001b[2J\u009b31m"))
@@ -56,3 +56,12 @@ def test_no_view_prints_escape_sequences_from_a_runs_files(cli):
     for command in (["status"], ["status", "run"], ["top"], ["label", "run"], ["logs"], ["doctor", "run"], ["wait"]):
         text = cli.run(*command, code=None).text
         assert "seen" in text and not set(text) & set("\x1b\x07\x9b"), command
+    terminal = pane(cli, *RLAUNCH, "top")
+    terminal.shows("run ● failed", "seen]0;title[2J31m")
+    terminal.type("Enter")
+    terminal.shows("output of", "seen]0;title[2J31m")
+    terminal.tmux("resize-window", "-x", 12, "-y", 4)
+    terminal.shows("run ●")
+    assert terminal.tmux("display", "-p", "#{pane_title}") != "title\n"
+    terminal.type("C-c")
+    assert terminal.exit_status() == 0

@@ -26,6 +26,7 @@ class PaneDashboard(Dashboard):
     async def on_ready(self) -> None:
         with suppress(RunError):  # the run has ended, or was deleted
             while (has_panes := await in_thread(self._overview.tick)) is not None:
+                self.is_shown = self._overview.is_shown
                 if has_panes != self.is_among_panes:
                     self.is_among_panes = has_panes
                     for page in self.screen_stack:

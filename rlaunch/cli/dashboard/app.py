@@ -92,7 +92,7 @@ class Page(Screen[None]):
         while True:
             self._is_due.clear()
             began = time.process_time()
-            if self.is_current:
+            if self.is_current and self.app.is_shown:
                 try:
                     await self.update()
                 except (UserError, OSError) as error:
@@ -488,6 +488,7 @@ class Dashboard(App[RunDir]):
     Keys Static { width: auto; }
     """
     is_in_pane = is_among_panes = False
+    is_shown = True  # false while another window of tmux is in front
 
     def __init__(self, found: subject.Subject | None) -> None:
         """`found` is a run or a sweep, or None for all runs."""

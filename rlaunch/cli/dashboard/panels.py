@@ -220,7 +220,7 @@ def _titled(title: str, lines: Sequence[Text], width: int) -> list[Text]:
 
 def _beside(left: list[Text], right: list[Text], width: int) -> Iterator[Text]:
     for row in range(max(len(left), len(right))):
-        yield Text.assemble(*(left[row : row + 1] or [" " * width]), "  ", *right[row : row + 1])
+        yield Text.assemble(*(left[row : row + 1] or [Text(" " * width)]), "  ", *right[row : row + 1])
 
 
 def picture(runs: listing.RunList, width: int, ascii_only: bool) -> Text:

@@ -6,11 +6,12 @@ import random
 import shutil
 import subprocess
 import venv
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import yaml
-from harness import eventually
+from harness import REPOSITORY, eventually
 
 from rlaunch.common.errors import UserError
 from rlaunch.config.formats.importing import convert
@@ -144,6 +145,10 @@ def test_importing_runs_nothing_and_changes_no_file(cli):
         ('[ -z "$TMUX" ] && exit 1\ntmux new-window -n job "train \'{seed}\'; read"', {
             "job": {"command": "train {vars.brace}seed}"},
         }),
+        ("tmux new -d -n far\ntmux send 'ssh node2' Enter 'python actor.py' Enter", {
+            "far": {"command": ["bash", "-c", "exec ssh node2 <<'END_OF_INPUT'\npython actor.py\nEND_OF_INPUT"]},
+        }),
+        ("python - <<EOF\nprint(1)\nEOF\ntrain", {"python": {"optional": None}, "train": {"after": ["python"]}}),
         ("tmux new -d\ntmux send 'module load cuda' Enter 'train *.yaml' Enter", {
             "train": {"command": ["bash", "-c", "module load cuda\nexec train *.yaml"]},
         }),
@@ -179,6 +184,25 @@ def test_the_callers_secrets_and_search_paths_are_read_at_launch(imported, monke
 def test_a_script_that_cannot_be_followed_is_refused_with_its_line(imported, script, message):
     with pytest.raises(UserError, match=message):
         imported(script)
+
+
+def test_a_fallback_is_named(imported):
+    assert "`|| train --cpu` is left out" in imported("train --gpu || train --cpu")[1]
+
+
+def test_a_damaged_script_is_imported_or_refused(imported):
+    choose = random.Random(0)
+    for _ in range(60):
+        script = choose.choice([LEARNER_AND_ACTORS, AGAINST_TMUX, PREAMBLE + WORDS.replace(" | ", " ")])
+        start = choose.randrange(len(script))
+        with suppress(UserError):
+            assert imported(script[:start] + script[start + choose.randint(1, 30) :])[0]["processes"]
+
+
+def test_the_example_becomes_a_learner_and_its_actors():
+    profile = yaml.safe_load(convert(REPOSITORY / "examples/tmux/launch.sh", ["3"])[0])
+    assert profile["workers"] == 3 and profile["processes"]["actor"]["after"] == ["learner"]
+    assert "--logdir runs/{run_name}" in commands(profile)["learner"]
 
 
 def test_a_loop_that_never_ends_is_given_up(tmp_path):

@@ -48,7 +48,7 @@ def source_of(node: Node) -> str:
 def walk(node: Node) -> Iterator[Node]:
     """Down to the simple commands."""
     yield node
-    for child in () if node.type in SIMPLE else node.children:
+    for child in () if node.type in (*SIMPLE, "heredoc_body") else node.children:
         yield from walk(child)
 
 
@@ -160,6 +160,10 @@ class Bash(Variables):
         """The status, if the subclass has dealt with the command."""
         raise NotImplementedError
 
+    def skip_fallback(self, node: Node) -> None:
+        """This follows `||`, and a program that is taken to succeed."""
+        raise NotImplementedError
+
     def count(self) -> int:
         """How many programs have been started."""
         raise NotImplementedError
@@ -213,7 +217,7 @@ class Bash(Variables):
             for name, array in self.values.items()
             if name in used and array
         ]
-        if re.search(r"\$\{?[1-9@*#]", source):
+        if self.arguments[1:] and re.search(r"\$\{?[1-9@*#]", source):
             lines.append(" ".join(["set --", *map(quote, self.arguments[1:])]))
         return "; ".join([*lines, *functions, source.strip()])
 
@@ -278,6 +282,8 @@ class Bash(Variables):
                 self.status = int(not status) if negates else status
                 if first.node and re.match(r"exec +[^\s\d<>&]", source_of(first.node)):
                     raise Jump("exit", status)
+            elif stages[0].node and stages[0].joiner == "||" and self.count() > began:
+                self.skip_fallback(stages[0].node)
         return self.status
 
     def _holds(self, nodes: list[Node]) -> bool:

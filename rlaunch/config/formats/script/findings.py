@@ -96,8 +96,8 @@ class Findings:
         yield from sorted(self.notes, key=lambda note: int((re.match(r"\S+:(\d+): ", note) or "00")[1]))
         if self.inherited:
             yield f"These have the values that they have in your shell now: {', '.join(sorted(self.inherited))}."
-        minor, used = defaultdict(set), {job.line for job in self.jobs}
-        for line in self.minor.keys() - used:
+        minor, used = defaultdict(set), {str(job.line) for job in self.jobs}
+        for line in (line for line in self.minor if str(line) not in used):
             minor[line.file, self.minor[line]].add(line.number)
         minor.update({(file, "would not run this time"): self._unreached(file) for file in self.sources})
         for (file, why), numbers in sorted(minor.items()):

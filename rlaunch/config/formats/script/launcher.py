@@ -21,7 +21,7 @@ from rlaunch.config.formats.script.tools import UnknownError
 from rlaunch.config.formats.script.words import LATER, ScriptError, later, quote, shown
 from rlaunch.config.schema import MAX_PROCESSES
 
-MAX_STEPS = 50_000
+MAX_STEPS = 20_000
 SECRET = re.compile(r"(?i)(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASS(WORD|WD)?|CREDENTIALS?|AUTH|WEBHOOK)(_|$)")
 LOG = re.compile(r"/dev/(null|std...)|.*\.(log|out|err|std(out|err))")
 _OF_THE_SHELL = {"PWD", "OLDPWD", "DIRSTACK", "BASH_SOURCE", "BASH_REMATCH", "OPTIND", "OPTARG", "IFS", "SHLVL", "TMUX"}
@@ -157,6 +157,10 @@ class Launcher(Bash):
         self.clock = last.clock
         return True
 
+    def skip_fallback(self, node: Node) -> None:
+        if not re.match(r"[\s{(]*(true|:|exit|echo|return)", text := bash.source_of(node)):
+            self.found.leave_out("it runs only if the program before it fails", f"|| {shown(text)}")
+
     def count(self) -> int:
         return len(self.found.jobs)
 
@@ -215,7 +219,10 @@ class Launcher(Bash):
             words = re.sub(r"(^|\0)-m\0\d+", "", "\0".join(first.argv[1:])).split("\0")
             found.folders += [os.path.join(self.cwd, word) for word in words if word and not word.startswith("-")]
         elif not self._extends(pipeline):
-            self._add(pipeline, None, name in _SERVICES or shell.is_viewer([texts[0].replace(";", "")]))
+            is_fed = any("<" in how and source != "/dev/null" for how, source in first.redirects)
+            self._add(
+                pipeline, None, name in _SERVICES or (not is_fed and shell.is_viewer([texts[0].replace(";", "")]))
+            )
         return 0
 
     def intercept(self, command: Command) -> int | None:
@@ -272,7 +279,7 @@ class Launcher(Bash):
     def _source(self, name: str, words: list[str]) -> int:
         path = name if LATER.match(name) else os.path.normpath(os.path.join(self.cwd, name))
         root, file = os.path.dirname(os.path.dirname(path)), os.path.basename(path)
-        near = [os.getcwd(), *(Path(source).absolute().parent.parent for source in self.found.sources)]
+        near = [Path.cwd(), *(Path(source).absolute().parent.parent for source in self.found.sources)]
         is_own = os.path.isfile(path) and any(Path(path).is_relative_to(folder) for folder in near)
         if re.search(r"/etc/profile\.d/(conda|mamba)\.sh$", path):
             self.conda_roots += (os.path.dirname(root),)
@@ -322,7 +329,7 @@ class Launcher(Bash):
 
     def _inner_shell(self, command: Command) -> int | None:
         """`bash -c` is followed, and so is another script that drives tmux. Any other script is a program."""
-        words, flags = list(command.argv), []
+        words, flags = list(command.argv), list[str]()
         if is_shell := re.fullmatch(r"(\S*/)?(ba|z|da)?sh", words[0]):
             while words and (not flags or words[0].startswith("-")):
                 flags.append(words.pop(0))
@@ -361,19 +368,25 @@ class Launcher(Bash):
             self._type(place.pane, (call.words[0] if len(call.words) == 1 else shlex.join(call.words)) + "\n")
 
     def _type(self, pane: tmux.Pane, text: str) -> None:
-        """Each line runs at its Enter, unless it leaves a quote or a loop open."""
         child: Launcher = pane.shell
         child.needs, child.clock = child.needs | self.needs, max(child.clock, self.clock)
-        entered, enter, pane.typed = (pane.typed + text).rpartition("\n")
+        *lines, rest = text.split("\n")
+        for line in lines:
+            self._enter(pane, pane.typed + line)
+        pane.typed += rest
+
+    def _enter(self, pane: tmux.Pane, entered: str) -> None:
+        """A line runs at its Enter, unless it leaves a quote or a loop open."""
+        pane.typed = ""
         last = next((job for job in reversed(self.found.jobs) if job.place and job.place.pane is pane), None)
         if last and entered and last.argv and shell.opens_prompt(shown(" ".join(last.argv))):
             last.typed_in, last.is_viewer = [*last.typed_in, shown(entered)], False
             self.found.tell(f"`{shown(entered)}` is typed at a program's prompt, and becomes its standard input.")
         elif entered.endswith("\\") or bash.first_error(bash.parse(entered)):
-            pane.typed = entered + enter + pane.typed
+            pane.typed = entered + "\n"
         else:
             with suppress(Jump):
-                child.run_text(entered)
+                pane.shell.run_text(entered)
 
     def _target(self, call: tmux.Call, caller: Self) -> tmux.Place:
         """A script may count on panes that were open before it."""

@@ -159,7 +159,7 @@ def _common_text(label: str, words: tuple[str, ...], table: Table | None) -> str
         keys = [re.search(r"([\w-]+)(=| )$", text) for text in ["", *parts[0]]]
         columns = zip(keys, zip(*parts, strict=True), strict=False)
         return "".join(_by_replica(key[1] if key else label, values, table) for key, values in columns)
-    if label == "-c" or OPEN in "".join(words) or words[0].endswith((".py", ".sh")):
+    if label == "-c" or OPEN in "".join(words) or re.fullmatch(r".*\.(py|sh)|--?[a-z][^=]*", words[0]):
         raise LookupError  # these are different programs
     key = (re.match(r"[-+\w.]+=", words[0]) or [""])[0]
     key *= all(word.startswith(key) for word in words)
@@ -198,7 +198,7 @@ def _groups(found: Findings) -> tuple[list[Group], Table]:
     return list(dict.fromkeys(groups.values())), table
 
 
-def _names(job: Job) -> Iterator[str]:
+def _names(job: Job, has_several_sessions: bool) -> Iterator[str]:
     """The best first: what the script calls its pane, the program's role, and then its file."""
     if job.place:
         yield from (job.place.pane.title or "", job.place.window.name or "")
@@ -211,7 +211,7 @@ def _names(job: Job) -> Iterator[str]:
     stem = re.sub(r"^(run|start|launch)[-_]|\.(py|sh)$", "", os.path.basename(words[at])).rpartition(".")[2]
     yield "write-file" if stem == "printf" else stem
     yield from (value for flag, value in pairs if re.fullmatch(r"--?(run[-_]?)?(mode|type)", flag))
-    yield from [job.place.session.name] if job.place else ()
+    yield from [job.place.session.name] if job.place and has_several_sessions else ()
     yield from (word.lstrip("-") for word in words[at + 1 : at + 2])
 
 
@@ -222,7 +222,8 @@ def _name(groups: list[Group]) -> None:
         name = re.sub(r"[^a-z0-9_]+", "-", re.sub(f"{OPEN}.*?}}", "", shown(name).lower())).strip("-_")[:40]
         return re.sub(r"([-_]?(seed)?\d+)+$", "", name) if len(group.jobs) > 1 else name
 
-    choices = {it: [tidy(name, it) for name in _names(it.jobs[0])] for it in groups}
+    sessions = {job.place.session for group in groups for job in group.jobs if job.place}
+    choices = {it: [tidy(name, it) for name in _names(it.jobs[0], len(sessions) > 1)] for it in groups}
     uses, taken = Counter(name for names in choices.values() for name in set(names)), {"folders", "overview"}
     for group, names in choices.items():
         valid = [name for name in names if re.match("[a-z]", name)] or ["process"]
@@ -253,6 +254,7 @@ def _keep_sleeps(groups: list[Group], before: dict[Group, set[Group]], found: Fi
         earlier = [it for it in groups if it.clock < group.clock and it not in before[group]]
         newest = max((it.clock for it in earlier), default=None)
         latest = [it for it in earlier if it.clock == newest]
+        latest = [it for it in latest if not it.entry.is_viewer] or latest
         start = max((job.clock for it in latest for job in it.jobs if job.clock < group.clock), default=0)
         can_wait = all(it not in steps and before[it] <= before[group] for it in latest)
         if latest and can_wait and group.clock - start <= MAX_READY_SLEEP:
