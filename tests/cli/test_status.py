@@ -4,6 +4,9 @@ import time
 
 from harness import RLAUNCH, SLEEP, python
 from msgspec.structs import replace
+from typer.testing import CliRunner
+
+from rlaunch.cli.app import make_app
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m"
 
@@ -15,8 +18,17 @@ def ended(cli, name, code, *flags, days_ago=0, exits=0):
     cli.dir(name).manifest_file.write(replace(manifest, launches=launches))
 
 
+def printed(cli, *arguments):
+    """In this process, which saves starting Python for each."""
+    done = CliRunner(env={"RLAUNCH_HOME": str(cli.home)}).invoke(
+        make_app(arguments[:1]), arguments, catch_exceptions=False
+    )
+    assert done.exit_code == 0
+    return done.stdout
+
+
 def listed(cli, *flags):
-    return [line.split()[0] for line in cli.run("status", *flags).stdout.splitlines()[1:]]
+    return [line.split()[0] for line in printed(cli, "status", *flags).splitlines()[1:]]
 
 
 def test_runs_are_listed_newest_first_and_filtered(cli, pane):
@@ -29,7 +41,7 @@ def test_runs_are_listed_newest_first_and_filtered(cli, pane):
     assert listed(cli, "--label", "baseline", "--label", "figure 2") == listed(cli, "--state", "live") == ["b"]
     assert listed(cli, "--state", "Failed,finished") == ["c", "a"]
     assert listed(cli, "--newer-than", "2d", "--older-than", "12h") == ["c"]
-    assert "ValueError: no such level" in cli.run("status").stdout.splitlines()[2]
+    assert "ValueError: no such level" in printed(cli, "status").splitlines()[2]
     terminal = pane(cli, *RLAUNCH, "status")
     terminal.shows("figure 2", "no such level")
     heading = terminal.screen("-S", "-").splitlines()[0]  # tmux scrolls a line away when the command ends
@@ -40,9 +52,9 @@ def test_runs_are_listed_newest_first_and_filtered(cli, pane):
 
 def test_labels_are_added_and_removed_afterwards(cli):
     ended(cli, "run", "pass", "--label", "first")
-    assert cli.run("label", "run", "[b]é[/b]", "first").stdout == "run: first, [b]é[/b]\n"
-    cli.run("label", "run", "--remove", "first")
-    assert cli.json("status", "run")["labels"] == ["[b]é[/b]"] and "[b]é[/b]" in cli.run("status").stdout
+    assert printed(cli, "label", "run", "[b]é[/b]", "first") == "run: first, [b]é[/b]\n"
+    printed(cli, "label", "run", "--remove", "first")
+    assert cli.json("status", "run")["labels"] == ["[b]é[/b]"] and "[b]é[/b]" in printed(cli, "status")
     assert "no label 'first'" in cli.refused("label", "run", "--remove", "first")
     assert "one line" in cli.refused("label", "run", "a\nb")
 

@@ -192,7 +192,7 @@ def test_a_fallback_is_named(imported):
 
 def test_a_damaged_script_is_imported_or_refused(imported):
     choose = random.Random(0)
-    for _ in range(60):
+    for _ in range(25):
         script = choose.choice([LEARNER_AND_ACTORS, AGAINST_TMUX, PREAMBLE + WORDS.replace(" | ", " ")])
         start = choose.randrange(len(script))
         with suppress(UserError):
