@@ -4,6 +4,7 @@ import graphlib
 import re
 import shlex
 
+from rlaunch.algos.checks import problems
 from rlaunch.common.errors import suggest
 from rlaunch.config import placeholders
 from rlaunch.config.binding import Binder, Key
@@ -59,7 +60,7 @@ def _check_training(profile: Profile, binder: Binder) -> None:
         first_free = levels.start_level + levels.num_levels
         binder.refuse(("holdout", "start_level"), f"these levels are trained on. Start at {first_free} or later.")
     if not profile.agent.parent_is_unknown:  # `up` checks again once it knows the class's parent
-        for key, message in profile.agent.algorithm.problems(profile):
+        for key, message in problems(profile):
             binder.refuse(tuple(key.split(".")), message)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from rlaunch.algos.checks import replay_bytes_per_step
 from rlaunch.common.errors import UserError
 from rlaunch.config.schema import Profile
 from rlaunch.envs.families import family_to_plan_for, frame_bytes, known_spaces, process_bytes
@@ -104,7 +105,7 @@ class AgentPrograms(Workload):
         return SCRIPT_BYTES + process_bytes(env) + (TORCH_BYTES + rollout * copies if copies else 0)
 
     def replay_bytes_per_step(self) -> int:
-        return self._algorithm.replay_bytes_per_step(self.profile, frame_bytes(self.profile.training_env))
+        return replay_bytes_per_step(self.profile.agent, frame_bytes(self.profile.training_env))
 
     def spread(self) -> Spread:
         return Spread(self._loop.worker_names(self.workers), int(self._loop.server is not None))

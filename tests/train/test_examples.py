@@ -1,15 +1,10 @@
-"""The DQN and SAC examples learn, and get all that the shipped agents get."""
+"""The example of an agent that owns its update learns, and gets all that the built-in agents get."""
 
 import ast
 import shutil
-import sys
 
-import gymnasium
-import numpy as np
-import pytest
 from harness import LEAN, REPOSITORY
 
-from rlaunch.api import load_policy
 from rlaunch.train import checkpoint
 
 EXAMPLES = REPOSITORY / "examples"
@@ -22,9 +17,8 @@ def train(cli, name, target):
     assert f"reached a mean return of {target}" in cli.run("up", EXAMPLES / f"{name}.yaml", *LEAN, *arguments).text
 
 
-@pytest.mark.parametrize("name", ["dqn.py", "sac.py"])
-def test_an_example_uses_only_the_api(name):
-    nodes = list(ast.walk(ast.parse((EXAMPLES / name).read_text())))
+def test_the_example_uses_only_the_api():
+    nodes = list(ast.walk(ast.parse((EXAMPLES / "dqn.py").read_text())))
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {module for module in imported if module.startswith("rlaunch")} == {"rlaunch.api"}
@@ -46,18 +40,3 @@ def test_dqn_learns_cartpole_and_its_optimizer_goes_on_after_a_resume_and_a_kill
     adam = last.optimizer["optimizer"]["state"]
     assert {int(state["step"]) for state in adam["state"].values()} == {last.tally.updates}
     assert last.tally.step > first.tally.step and adam["param_groups"][0]["lr"] == 1e-4
-
-
-def test_sac_learns_pendulum_and_plays_it_in_a_plain_loop(cli, monkeypatch):
-    train(cli, "sac", -500)
-    monkeypatch.syspath_prepend(cli.folder)
-    policy, env = load_policy(cli.dir().path, trust=True), gymnasium.make("Pendulum-v1")
-    del sys.modules["sac"]
-    returns = np.zeros(10)
-    for episode in range(len(returns)):
-        observation, _ = env.reset(seed=episode)
-        policy.reset()
-        for _ in range(200):
-            observation, reward, *_ = env.step(policy.act(observation, greedy=True))
-            returns[episode] += reward
-    assert returns.mean() > -700  # random play gives -1,200
