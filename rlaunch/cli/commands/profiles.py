@@ -23,9 +23,10 @@ def profiles(
     from rlaunch.config.shown import SHOWN
     from rlaunch.config.stored import public_settings
     from rlaunch.config.writing import editable_yaml
+    from rlaunch.launch.chosen import with_choices
 
     if name is not None:
-        loaded = load.load_profile(load.locate(name))
+        loaded = load.load_profile(load.locate(name), choose=with_choices)
         if as_json:
             output.print_json(public_settings(with_task_defaults(loaded)))
         else:
