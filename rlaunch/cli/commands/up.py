@@ -13,7 +13,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.config import load
 from rlaunch.config.load import Override
 from rlaunch.config.schema import Profile
-from rlaunch.launch import start, warm_start
+from rlaunch.launch import chosen, start, warm_start
 from rlaunch.launch.executors import DEFAULT_MODE, executor_for
 from rlaunch.queue import submit
 from rlaunch.runs.rundir import RunDir
@@ -100,7 +100,7 @@ def up(
     refuse_a_script(profile)
     path, changes = load.locate(profile), new.overrides(flags, visualise=visualise)
     origin = None if source is None else subject.best_run(source)
-    loaded = load.load_profile(path, changes, tell=output.note)
+    loaded = load.load_profile(path, changes, tell=output.note, choose=chosen.with_choices)
     if origin:
         loaded = warm_start.with_layers_of(origin, loaded, changes, output.note)
     start_new_run(loaded, path.stem, new, origin)
