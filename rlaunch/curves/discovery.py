@@ -33,7 +33,7 @@ MAX_OPEN_SOURCES = 128
 MAX_FOLDER_DEPTH = 4
 MAX_SEARCHED_ENTRIES = 5000
 MAX_SEARCH_PAUSE = 15.0
-SEARCH_CPU_SHARE = 0.003  # once the run is old enough
+SEARCH_CPU_SHARE = 0.002  # once the run is old enough
 
 
 def with_hook(environ: Mapping[str, str], run: RunDir) -> dict[str, str]:
