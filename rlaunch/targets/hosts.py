@@ -27,14 +27,14 @@ from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
 from rlaunch.runs.status import RunStatus
 from rlaunch.targets import requests
-from rlaunch.targets.ssh import SHELL_SECONDS, Connection, UnreachableError, last_line
+from rlaunch.targets.ssh import ANSWER_SECONDS, SHELL_SECONDS, Connection, UnreachableError, last_line
 
 HOST_FORMAT = 1
 # Where `doctor --host` suggests installing, within the user's home on the host.
 USUAL_VENV = ".local/share/rlaunch/venv"
 NOT_FOUND = 127
 UNREACHABLE = "unreachable"
-LIST_SECONDS = 20  # a list of all runs waits less for one host than a command that needs that host
+LIST_SECONDS = 14  # a list of all runs waits less for one host's shell than a command that needs that host
 MAX_AT_ONCE = 32
 
 T = TypeVar("T")
@@ -161,8 +161,14 @@ class Host:
     def _encoded(self, request: requests.Request) -> str:
         return requests.encode(replace(request, origin=_origin()))
 
-    def ask(self, request: requests.Request, kind: type[T], seconds: float = SHELL_SECONDS) -> T:
-        done = self.connection.run(self._script(), self._encoded(request).encode(), seconds)
+    def ask(
+        self,
+        request: requests.Request,
+        kind: type[T],
+        seconds: float = ANSWER_SECONDS,
+        shell_seconds: float = SHELL_SECONDS,
+    ) -> T:
+        done = self.connection.run(self._script(), self._encoded(request).encode(), seconds, shell_seconds)
         _, mark, rest = done.stdout.rpartition(requests.ANSWER_MARK.encode())
         if not mark:
             said = last_line(done.stderr)
@@ -202,20 +208,20 @@ class Host:
 
     # Its runs
 
-    def refresh(self, *also: str, seconds: float = SHELL_SECONDS) -> dict[str, RunStatus]:
+    def refresh(self, *also: str, shell_seconds: float = SHELL_SECONDS) -> dict[str, RunStatus]:
         """Ask about the remembered runs, and remember the runs named in `also` from now on."""
         before = self.record().runs
-        answer = self.ask(requests.ListRuns(names=[*before, *also]), requests.Listed, seconds)
+        answer = self.ask(requests.ListRuns(names=[*before, *also]), requests.Listed, shell_seconds=shell_seconds)
         found = {status.name: status for status in answer.runs}
         with self._changing() as record:
             added_meanwhile = {name: seen for name, seen in record.runs.items() if name not in before}
             record.runs, record.sweeps = added_meanwhile | msgspec.to_builtins(found), answer.sweeps
         return found
 
-    def statuses(self, tell: Tell, seconds: float = SHELL_SECONDS) -> dict[str, RunStatus]:
+    def statuses(self, tell: Tell, shell_seconds: float = SHELL_SECONDS) -> dict[str, RunStatus]:
         """A host that cannot be asked has stopped no run, so none is said to have failed."""
         try:
-            return self.refresh(seconds=seconds)
+            return self.refresh(shell_seconds=shell_seconds)
         except UserError as error:
             tell(str(error))
             cause = f"{self.name} cannot be asked" + (

@@ -23,6 +23,7 @@ from rlaunch.common.errors import RunError, TryLater, UserError
 CONNECT_SECONDS = 6
 # ssh itself notices a dead link. This is for a host's shell, whose start-up files may activate conda over NFS.
 SHELL_SECONDS = 120
+ANSWER_SECONDS = 120
 SHARED_SECONDS = 30
 SSH_FAILED = 255
 # A host's shell may print anything as it starts. What follows this line is ours.
@@ -165,17 +166,14 @@ class Connection:
                 ssh.kill()
 
     def run(
-        self, script: str, given: bytes = b"", seconds: float = SHELL_SECONDS
+        self, script: str, given: bytes = b"", seconds: float = ANSWER_SECONDS, shell_seconds: float = SHELL_SECONDS
     ) -> subprocess.CompletedProcess[bytes]:
-        """`given` is its standard input, which unlike a command line is hidden from the host's other users.
-
-        The host's shell has `seconds` to start, and the script has as long again.
-        """
+        """`given` is its standard input, which unlike a command line is hidden from the host's other users."""
         # Files, since a shared connection outlives this ssh and could hold a pipe open.
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stderr:
             stdin.write(given)
             stdin.seek(0)
-            with self._session(script, stdin, stderr, min(seconds, SHELL_SECONDS)) as (ssh, first):
+            with self._session(script, stdin, stderr, shell_seconds) as (ssh, first):
                 assert ssh.stdout
                 parts, deadline = [first or b""], time.monotonic() + seconds
                 while more := _read_some(ssh.stdout, deadline):

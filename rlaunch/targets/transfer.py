@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from yaml import ScalarNode
 from rlaunch.common.errors import RunError, UserError, some
 from rlaunch.config import document, load, placeholders
 from rlaunch.config.binding import fold
+from rlaunch.config.notify import NotifySettings
 from rlaunch.config.schema import Profile
 from rlaunch.launch.plan import snapshot_of, workload_of
 from rlaunch.launch.snapshot.listing import tracked_files
@@ -35,6 +37,8 @@ _SECRET_NAMES = (".env", ".env.*", ".envrc", ".netrc", "id_rsa", "id_ecdsa", "id
 _HOSTS_OWN = ("/.private", "/.unended", "/.lock", "/state", "/job.json", "/job.sh", ".*.draft")
 _SECRETS_IN_RUN = ("/private", "/.environ.json", "/.notify", "/.before-resume*")
 _HEAVY = ("*.pt", "*.pth", "*.ckpt", "*.zip", "*.pkl", "*.safetensors", "/checkpoints", "/traces", "/tb/clips")
+
+T = TypeVar("T")
 
 
 class Parcel(Struct, frozen=True):
@@ -59,7 +63,17 @@ class Source(Struct, frozen=True):
 
 
 def _source_record(digest: str) -> Record[Source]:
-    return Record(home.hosts_folder() / ".sent" / f"{home.tidy_name(digest)}.json", Source, private=True)
+    return Record(home.private_folder() / "sent" / f"{home.tidy_name(digest)}.json", Source, private=True)
+
+
+def _without_secrets(profile: Profile) -> Profile:
+    """Of the variables, only PYTHONPATH has a say in which code is sent."""
+
+    def search_path(environ: Mapping[str, T]) -> dict[str, T]:
+        return {name: value for name, value in environ.items() if name == "PYTHONPATH"}
+
+    processes = {name: replace(one, environ=search_path(one.environ)) for name, one in profile.processes.items()}
+    return replace(profile, environ=search_path(profile.environ), processes=processes, notify=NotifySettings())
 
 
 def source_of(digests: Sequence[str]) -> Source:
@@ -169,7 +183,7 @@ def pack(profiles: Sequence[Profile], cwd: str, into: Path, tell: Tell) -> Parce
     entries = sorted(Path(folder, name) for folder, folders, names in os.walk(into) for name in (*folders, *names))
     digest = digest_of((str(path.relative_to(into)), _content(path)) for path in entries)
     (record := _source_record(digest)).path.parent.mkdir(parents=True, exist_ok=True)
-    record.write(Source(str(here), list(by_files.values()), code.digest if code else None))
+    record.write(Source(str(here), [*map(_without_secrets, by_files.values())], code.digest if code else None))
     return Parcel(str(into), digest, str(here.relative_to(top)))
 
 

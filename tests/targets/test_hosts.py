@@ -39,7 +39,7 @@ def test_a_slow_shell_is_waited_for_and_a_silent_one_is_not(far, monkeypatch):
     assert far.host.connection.run("cat; echo bad >&2; exit 3", b"given").stdout == b"given"
     far.write("profile", "exec sleep 60")
     with pytest.raises(UnreachableError, match="does not answer"):
-        far.host.connection.run("true", seconds=0.2)
+        far.host.connection.run("true", shell_seconds=0.2)
     far.write("profile", "")
     with pytest.raises(UnreachableError, match="does not answer"):
         far.host.connection.run("exec sleep 60", seconds=0.5)

@@ -65,7 +65,8 @@ def test_source_tracked_and_named_files_are_sent_but_no_secret_or_large_one(far,
 
 def test_the_folder_of_sent_code_is_known_here(far, here, tmp_path, monkeypatch):
     write(tmp_path, {"project/train.py": "", "other/train.py": "other"})
-    first = sent(far, here, "python", "train.py")[0].name
+    first = sent(far, here, "API_KEY=hush", "python", "train.py")[0].name
+    assert not any("hush" in (home.home() / name).read_text() for name in files_in(home.home()))
     monkeypatch.chdir(tmp_path / "other")
     second = sent(far, here, "python", "train.py")[0].name
     assert transfer.source_of([first]).cwd == str(here) and not transfer.source_of([first]).is_edited()

@@ -231,6 +231,7 @@ def test_a_run_follows_another_through_its_requeue_and_never_one_that_was_cancel
     cluster.run("scontrol", "release", f"{first},{second},{never}")
 
     eventually(lambda: (log := login.dir("first").log("main")).exists() and "began" in log.read_text())
+    eventually(lambda: login.dir("first").keeper.read().working)
     cluster.run("scancel", "--batch", "--signal=USR1", first)  # as Slurm does before the time limit
     eventually(lambda: cluster.run("squeue", "-h", "-j", first, "-o", "%T") == "PENDING")
     assert (login.dir("first").output / "saved").exists() and not login.dir("second").keeper.exists()

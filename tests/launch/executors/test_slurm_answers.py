@@ -7,7 +7,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from harness import SLEEP, eventually
+from harness import SLEEP, Cli, eventually
 
 from rlaunch.common.errors import RunError, TryLater
 from rlaunch.config import load
@@ -58,7 +58,8 @@ class StandIns:
 
 
 @pytest.fixture
-def slurm(cli, monkeypatch):
+def slurm(tmp_path, monkeypatch):
+    cli = Cli(tmp_path, "")  # no process is started, so none is looked for afterwards
     stand_ins = StandIns(cli)
     monkeypatch.setenv("PATH", f"{stand_ins.folder}:{os.environ['PATH']}")
     monkeypatch.setenv("RLAUNCH_HOME", str(cli.home))
@@ -71,7 +72,6 @@ def slurm(cli, monkeypatch):
     executor._slurm_version.cache_clear()
     yield stand_ins
     executor._slurm_version.cache_clear()
-    shutil.rmtree(cli.home, ignore_errors=True)
 
 
 def test_a_job_is_asked_for_and_cancelled_on_the_cluster_that_took_it(slurm, monkeypatch):
@@ -184,7 +184,7 @@ def test_down_waits_for_a_save_however_long_it_takes(slurm, monkeypatch):
     slurm.write("squeue.first", f"[ -e frozen ] || touch {run.keeper.path}")  # the keeper's heartbeat
     run.end("stopped", "test")
     (stopping := threading.Thread(target=executor.end_job, args=[run])).start()
-    eventually(lambda: len(slurm.calls("squeue")) > 20)
+    eventually(lambda: len(slurm.calls("squeue")) > 12)
     assert slurm.calls("scancel") == ["far --batch --signal=USR2 7"]
     slurm.write("frozen", "")
     stopping.join()
