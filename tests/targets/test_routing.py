@@ -103,7 +103,7 @@ def test_a_host_gets_no_variable_that_it_asks_for_by_itself(far, typed, monkeypa
     far.host.expect_runs(["SENT_BEFORE"])
     sent = []
 
-    def ask(host, request, kind, seconds=0):
+    def ask(host, request, kind, **limits):
         sent.append(request)
         prepared = requests.Prepared("", "", None, requests.StoredCall("1"))
         answers = {requests.InputsOf: requests.Inputs(["SENT_BEFORE", "PRIVATE"], []), requests.Prepare: prepared}
