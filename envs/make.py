@@ -216,7 +216,10 @@ def study(settings: EnvSettings) -> Study:
             steps += 1
             for reader, own in zip(readers, pictures, strict=True):
                 own.append(np.array(reader.pick(env.latest_observation(0)), np.uint8))
-        seconds, threshold = (time.process_time() - began) / steps, env.reward_threshold(_random_play(env))
+        seconds, threshold = (
+            (time.process_time() - began) / steps / env.batch_multiple,
+            env.reward_threshold(_random_play(env)),
+        )
     spaces = env.spaces
     if fits := list(map(_fitted_picture, readers, pictures)):
         size = max((size for size, _ in fits), key=math.prod)

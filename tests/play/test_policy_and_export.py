@@ -52,6 +52,7 @@ STEPS = 30
 CASES = {
     "feudal on Pong's pixels": ["pong-feudal"],
     "r2d2, which reads rewards": ["cartpole-r2d2", "env.id=Everything-v0", "env.options.actions=one"],
+    "sac": ["cartpole-ppo", "env.id=Pendulum-v1", "agent.name=sac"],
     "ppo on a Dict, with Box actions": [
         "cartpole-ppo", "env.id=Everything-v0", "env.colour=true", "env.frames=3", "agent.normalise=running",
     ],
