@@ -20,7 +20,7 @@ JOB_VARIABLE = "SLURM_JOB_ID"
 LOCK_SECONDS = 120
 RUNNER_LOCK = "runner.lock"  # held to change the record of who the runner is
 # A sweep on hosts or on Slurm has no other process on this machine that could replace a killed runner.
-_AGAIN_IF_KILLED = ["/bin/sh", "-c", 'while "$@"; [ $? -gt 128 ]; do sleep 1; done', "sh"]
+_AGAIN_IF_KILLED = ["/bin/sh", "-c", 'while "$@"; [ $? -gt 128 ]; do sleep 0.2; done', "sh"]
 
 
 @cache

@@ -16,6 +16,7 @@ from rlaunch.config.command import command_name, command_profile
 from rlaunch.config.formats import starter_kit
 from rlaunch.config.placeholders import used_by
 from rlaunch.config.schema import Profile
+from rlaunch.launch import chosen
 from rlaunch.queue import search as searching
 from rlaunch.queue import wandb_file
 from rlaunch.queue.search import RETURN, Distribution, Search, Trial, as_overrides, split_values, takes_text
@@ -192,7 +193,7 @@ def _draft(source: Path | Sequence[str], changes: Sequence[load.Override], asked
     tag = load.flag_overrides({"--metric": ("metrics.tag", asked.metric)})
 
     def profile_with(cell: Sequence[load.Override]) -> Profile:
-        profile = load.load_profile(source, [*changes, *cell], tell=tell)
+        profile = load.load_profile(source, [*changes, *cell], tell=tell, choose=chosen.with_choices)
         return load.amend(profile, tag) if tag and not profile.built_in else profile
 
     draft = _from_flags(profile_with, asked)

@@ -24,8 +24,10 @@ for step in range(1, int(sys.argv[3]) + 1):
         time.sleep(0.1)
     writer.add_scalar("score", float(sys.argv[2]) * step, step)
     writer.flush()
-    time.sleep(0.1)
 """
+
+
+OVERLAP = 'echo $CUDA_VISIBLE_DEVICES >> "$0"; until [ $(wc -l < "$0") = 2 ]; do sleep 0.1; done'
 
 
 def logger_profile(cli, steps, **process):
@@ -56,7 +58,8 @@ def test_a_sweep_keeps_to_its_cores_outlives_its_terminal_and_continues(cli, pan
 
 
 def test_a_sweep_gives_each_run_a_gpu_of_its_own(cli):
-    profile = cli.profile(job={"command": ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES >> masks; sleep 2"], "gpus": 1})
+    cli.run("queue", "--cores", 2)
+    profile = cli.profile(job={"command": ["sh", "-c", OVERLAP, str(cli.folder / "masks")], "gpus": 1})
     cli.run("sweep", profile, "--seeds", 2, env={"CUDA_VISIBLE_DEVICES": "4,6"})
     assert sorted(cli.read("masks").split()) == ["4", "6"]
 
