@@ -27,7 +27,8 @@ Settings = dict[str, Any]
 
 SLOW_STEP_SECONDS = 0.005  # from here on, replaying a step costs less than playing another
 STEPS, STEPS_TO_THRESHOLD, STEPS_WITH_REPLAY = 1_000_000, 5_000_000, 300_000
-REPLAY_BYTES = 2**29
+REPLAY_BYTES, REPLAY_STEPS = 2**29, 500_000
+_ONLY_ACTIONS = {"sac": "box", "dqn": "discrete", "r2d2": "discrete"}
 _SOAP = {"name": "soap", "beta2": 0.99, "epsilon": 1e-8}
 
 
@@ -84,7 +85,8 @@ def _ppo(task: Task, steps: int | None) -> Settings:
     elif task.has_grid:  # rewards are rare there, and standardising would magnify the critic's noise until one comes
         agent["normalise_advantages"] = False
     else:
-        agent["entropy_weight"], ppo["separate_critic"] = 0.003, True
+        agent |= {"gamma": 0.985, "entropy_weight": 0 if task.action_kind == "box" else 0.003}
+        ppo |= {"epochs": 5, "critic_lambda": 0.95, "separate_critic": True}
     return {"agent": agent | {"ppo": ppo}, "optimizer": optimizer | {"anneal": steps is not None}}
 
 
@@ -96,8 +98,8 @@ def _actor_critic(task: Task, steps: int | None) -> Settings:
     return {"agent": agent | {"feudal": feudal}, "optimizer": optimizer}
 
 
-def _replay(task: Task, ratio: float, **more: float) -> Settings:
-    capacity = min(REPLAY_BYTES // (task.frame_bytes + 200), 1_000_000)
+def _replay(task: Task, steps: int | None, ratio: float, **more: float) -> Settings:
+    capacity = min(REPLAY_BYTES // (task.frame_bytes + 200), REPLAY_STEPS, steps or REPLAY_STEPS)
     return {"capacity": max(capacity, 20_000), "warm_up": 2000, "ratio": ratio, **more}
 
 
@@ -106,7 +108,12 @@ def _sac(task: Task, steps: int | None) -> Settings:
         "env": {"batch": 8},
         "agent": {"rollout": 1, "dense": [128, 128], "activation": "relu", "layer_norm": True},
         "learner": {"batch": 256},
-        "replay": _replay(task, 16 if task.picture else 64, priority_exponent=0),
+        "replay": _replay(
+            task,
+            steps,
+            16 if task.picture else 128 if task.step_seconds >= SLOW_STEP_SECONDS else 32,
+            priority_exponent=0,
+        ),
         "optimizer": {"learning_rate": 1.5e-3, "max_gradient_norm": 10},
     }
 
@@ -117,7 +124,7 @@ def _dqn(task: Task, steps: int | None) -> Settings:
     return {
         "agent": {"rollout": 4, "dqn": exploration, **layers},
         "learner": {"batch": 64},
-        "replay": _replay(task, 4 if task.picture else 16, priority_exponent=0),
+        "replay": _replay(task, steps, 4 if task.picture else 16, priority_exponent=0),
         "optimizer": {"learning_rate": 1e-3, "half_rate_step": 200_000, "max_gradient_norm": 10},
     }
 
@@ -127,7 +134,7 @@ def _r2d2(task: Task, steps: int | None) -> Settings:
     return {
         "agent": {"rollout": 8, "memory": 128 if task.picture else 32, "normalise_rewards": True, "r2d2": r2d2},
         "learner": {"batch": 32},
-        "replay": _replay(task, 2 if task.picture else 4),
+        "replay": _replay(task, steps, 2 if task.picture else 4),
         "optimizer": {"learning_rate": 2e-3, "half_rate_step": 200_000},
     }
 
@@ -176,6 +183,9 @@ def with_choices(
         return nodes
     task = _described(msgspec.json.encode(asked.env), *where_it_trains(asked, plan.caller_environ(), os.getcwd()))
     agent = asked.agent.name if "agent.name" in given else agent_for(task)
+    if _ONLY_ACTIONS.get(agent, task.action_kind) != task.action_kind:
+        kind = _ONLY_ACTIONS[agent].title()
+        raise UserError(f"{agent} needs {kind} actions, and {asked.env.id} has {task.summary}. Choose ppo.")
     steps, target = asked.steps, asked.target_return if "target_return" in given else task.reward_threshold
     if ends and "steps" not in given:
         steps = STEPS_WITH_REPLAY if agent in ("sac", "dqn") and not task.picture else STEPS

@@ -11,6 +11,7 @@ from rlaunch.algos.curiosity import whole_loss
 from rlaunch.algos.rollout import Rollout
 from rlaunch.algos.settings import BUILT_IN_AGENTS
 from rlaunch.api import load_policy
+from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
 from rlaunch.config.agent_keys import with_task_defaults
 from rlaunch.config.schema import ReplaySettings
@@ -67,6 +68,8 @@ def test_the_choice_follows_the_spaces_and_the_budget_and_lies_under_what_the_us
     assert (pendulum.steps, pendulum.agent.dense, pendulum.optimizer.learning_rate) == (chosen.STEPS, (7,), 0.5)
     assert profile_for("rlaunch/SparseMaze-v0").agent.convolutions != cart.agent.convolutions
     assert profile_for("CartPole-v1", text="agent: {memory: 8}").agent.name == "a3c", "a profile's own agent stays"
+    with pytest.raises(UserError, match=r"sac needs Box actions.*one of 2 actions"):
+        profile_for("CartPole-v1", "agent.name=sac")
     slow = chosen.Task(**describe({"id": "Pendulum-v1"}))._replace(step_seconds=0.1)
     assert [chosen.agent_for(slow._replace(action_kind=kind)) for kind in ("box", "discrete", "multi_binary")] == [
         "sac", "dqn", "ppo",
