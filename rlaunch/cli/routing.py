@@ -27,7 +27,7 @@ from rlaunch.cli import options, output, subject
 from rlaunch.cli.hosts import HostFlags, copies_of, is_local, locate, name_on, runs_on_hosts
 from rlaunch.cli.views.status import headline, run_view
 from rlaunch.common.errors import RunError, UserError, some
-from rlaunch.config import load
+from rlaunch.config import document, load
 from rlaunch.config.binding import Binder, fold
 from rlaunch.config.command import command_profile
 from rlaunch.config.schema import Profile
@@ -46,8 +46,9 @@ RECONNECT_SECONDS = 5
 _ABOUT_HOSTS = ("fetch", "hosts")
 # What these make is wanted on this machine, so they work on fetched copies. The value is whether they need weights.
 _ON_COPIES = {"compare": False, "watch": True, "export": True}
-_START_RUNS = ("up", "run", "sweep", "resume", "rerun")
+_START_RUNS = ("up", "run", "train", "sweep", "resume", "rerun")
 _CHANGE_RUNS = ("down", "clean", "scale", "label", "restart", "stop")
+_SAY_WHAT_TO_SEND = ("send_environ", "environ", "cwd", "env.wrappers")
 _NEED_NO_NAME = ("attach", "logs", "down", "wait", "scale")
 
 Command = Callable[..., None]
@@ -339,6 +340,10 @@ def _work_of(name: str, arguments: dict[str, Any]) -> Work | None:
     if name == "run":
         changes = arguments["new"].overrides(arguments["flags"])
         return Work([command_profile(arguments["command"] or [], changes, arguments["metric"])])
+    if name == "train":  # the host chooses the settings, so only those matter here that say what to send
+        changes = load.flag_overrides({"ENV": ("env.id", arguments["env"])})
+        changes += [one for one in arguments["flags"].overrides() if fold(one.key).startswith(_SAY_WHAT_TO_SEND)]
+        return Work([load.bind_profile([document.from_value({}, "ENV")], changes)])
     return _sweep_work(arguments) if name == "sweep" else None
 
 
@@ -394,7 +399,7 @@ def _start(invocation: Invocation, host: Host, call: requests.Call) -> int:
             work = Work(source.profiles, cwd=source.cwd)
     call.environ, call.outlives_link = hosts.named_variables(variables), name != "sweep" and not stays
     stored, before = _send(host, call, work), set(host.record().runs)
-    if given.get("dry_run"):
+    if given.get("dry_run") or given.get("print_profile"):
         return host.carry_out(stored)
     host.expect_runs(variables)
     status = host.carry_out(stored, with_input=stays)
