@@ -17,7 +17,7 @@ from rlaunch.config.stored import stored_profile
 from rlaunch.doctor import cluster, machine
 from rlaunch.doctor.check import Check, fail, ok, warn
 from rlaunch.doctor.learning import curve_checks, script_curve_checks
-from rlaunch.launch import start
+from rlaunch.launch import chosen, start
 from rlaunch.launch.executors import executor_for
 from rlaunch.machine import gpus, ports
 from rlaunch.machine.python import NoInterpreterError
@@ -155,7 +155,11 @@ def examine(
     except UserError:
         known = {*load.available(), *(run.name for run in home.all_runs())}
         raise UserError(f"No run or profile is named '{name}'. {suggest(name, known)}") from None
-    checks = _profile_checks(load.load_profile(path, changes), log_dir, mode)
+    try:
+        profile = load.load_profile(path, changes, choose=chosen.with_choices)
+    except UserError:  # choosing needs a working environment, and the checks will say what it lacks
+        profile = load.load_profile(path, changes)
+    checks = _profile_checks(profile, log_dir, mode)
     return f"profile {path.stem}", [_with_name(check, name, False) for check in checks]
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from statistics import fmean, median
 
+from rlaunch.algos.checks import findings, largest_return
 from rlaunch.common.errors import RunError, some
 from rlaunch.config.schema import Profile
 from rlaunch.curves.arrangement import reach
@@ -100,7 +101,6 @@ def _agent_return_check(evidence: Evidence, profile: Profile, has_ended: bool) -
 
 
 def _update_checks(evidence: Evidence, profile: Profile, improved: bool) -> Iterator[Check]:
-    algorithm = profile.agent.algorithm
     slower = f"rlaunch up PROFILE --set optimizer.learning_rate={profile.optimizer.learning_rate / 10:g}"
     entropy, most = evidence.recent("entropy"), evidence.recent("max_entropy")
     if entropy is not None and most:  # continuous actions have no largest entropy
@@ -111,7 +111,7 @@ def _update_checks(evidence: Evidence, profile: Profile, improved: bool) -> Iter
             yield ok("entropy", detail)
     if (loss := evidence.recent("value_loss")) is not None:
         first = next(row.scalars["value_loss"] for row in evidence.rows if "value_loss" in row.scalars)
-        bound = algorithm.largest_return(profile)  # a sound critic cannot err by more
+        bound = largest_return(profile)  # a sound critic cannot err by more
         # Or else the returns show the size of the values, unless wrappers give the agent other rewards.
         returns = [abs(row.mean_return) for row in evidence.rows if row.mean_return and math.isfinite(row.mean_return)]
         is_known = returns and not (profile.env and profile.env.wrappers)
@@ -128,7 +128,7 @@ def _update_checks(evidence: Evidence, profile: Profile, improved: bool) -> Iter
             yield ok("value loss", f"{loss:.3g} lately, from {first:.3g} at first")
     if (share := evidence.recent("non_finite_share")) and share > MAX_NON_FINITE_SHARE:
         yield warn("gradients", f"{share:.0%} are NaN or infinite, and are dropped", slower)
-    for name, detail, fix in algorithm.findings(profile, evidence.latest.step, evidence.recent):
+    for name, detail, fix in findings(profile, evidence.latest.step, evidence.recent):
         yield warn(name, detail, fix) if fix else ok(name, detail)
 
 
