@@ -24,6 +24,7 @@ from rlaunch.launch.executors import choose_mode, executor_for
 from rlaunch.launch.hook import start_hook
 from rlaunch.launch.runner_start import queue_name, start_runner, this_machine
 from rlaunch.launch.snapshot.record import Snapshot, take_again
+from rlaunch.launch.snapshot.tracking import public_variables, variables_read
 from rlaunch.machine.python import choose_python
 from rlaunch.queue import submit
 from rlaunch.queue import sweep as sweeps
@@ -100,9 +101,38 @@ def _tell_of_edits(folder: SweepDir, tell: Tell) -> None:
             )
 
 
+def _variables_read(sweep: Sweep, snapshot: Snapshot | None) -> dict[str, str]:
+    words = [word for job in sweep.samples() for word in plan.workload_of(job).code_words()]
+    return variables_read(snapshot, words, plan.caller_environ())
+
+
+def _variables_now(folder: SweepDir) -> dict[str, str]:
+    return _variables_read(folder.read(), Snapshot.open(folder.code) if folder.read().code else None)
+
+
+def _began_in_such_a_shell(folder: SweepDir) -> bool:
+    """The same words are another command if the script would read other variables, or run in another Python."""
+    if (then := folder.variables.read()) is None:
+        return True
+    sweep = folder.read()
+    has_python = all(job.python for job in sweep.jobs) or sweep.python == choose_python(None, plan.caller_environ())
+    return has_python and public_variables(then) == public_variables(_variables_now(folder))
+
+
+def _environ_for(folder: SweepDir) -> dict[str, str]:
+    """This shell's variables, but those that the code reads stay as they were, so that its runs can be compared."""
+    environ = plan.caller_environ()
+    if (then := folder.variables.read()) is None:
+        return environ
+    kept = public_variables(then) | public_variables(_variables_now(folder))
+    return {name: value for name, value in environ.items() if name not in kept} | {
+        name: value for name, value in then.items() if name in kept
+    }
+
+
 def open_sweep(wanted: Sweep, name: str | None, mode: Mode | None, on_hosts: bool, tell: Tell) -> SweepDir:
     """The sweep that the same command made before, or else a new one, which keeps the code as it is now."""
-    folder = sweeps.find_same(wanted, name)
+    folder = sweeps.find_same(wanted, name, _began_in_such_a_shell)
     if wanted.search:
         require_optuna()
     if not (on_hosts or (folder and folder.is_on_hosts)):
@@ -116,13 +146,18 @@ def open_sweep(wanted: Sweep, name: str | None, mode: Mode | None, on_hosts: boo
         if snapshot:
             snapshot.write(draft)
             wanted = replace(wanted, code=snapshot.code.digest)
+        variables = _variables_read(wanted, snapshot)
         with Queue().locked():
-            latest = sweeps.find_same(wanted, name)
+            latest = sweeps.find_same(wanted, name, _began_in_such_a_shell)
             if latest and (folder is None or latest.name != folder.name):  # the same command, typed twice at once
                 return latest
             folder = sweeps.claim(wanted, name)
             if snapshot:
                 draft.rename(folder.code)
+            if not on_hosts:  # which have shells of their own
+                folder.make_private_folder()
+                folder.variables.write(variables)
+                wanted = replace(wanted, python=choose_python(None, plan.caller_environ()))
             folder.write(wanted)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -182,7 +217,7 @@ def _sweep_entry(folder: SweepDir, attempt: Attempt, needs: Needs | None = None)
 
 def begin(folder: SweepDir, parallel: int | None, hosts: list[str] | None, tell: Tell) -> None:
     """Put the sweep into this machine's queue. One that another queue is working on is left there."""
-    queue, sweep, environ, name = Queue(), folder.read(), plan.caller_environ(), folder.name
+    queue, sweep, environ, name = Queue(), folder.read(), _environ_for(folder), folder.name
     if folder.log.exists():  # it has begun before
         _tell_of_edits(folder, tell)
     if not (folder.is_running() or read_sweep_status(folder).left):  # so that its hook does not run again
@@ -203,7 +238,7 @@ def begin(folder: SweepDir, parallel: int | None, hosts: list[str] | None, tell:
     else:
         with suppress(UserError):  # each run that cannot start is reported in its turn
             needs = _first_needs(sweep, sweep.mode)
-    python = None if on_hosts else choose_python(None, environ)
+    python = sweep.python if sweep.python and os.path.exists(sweep.python) else choose_python(None, environ)
     with queue.changing() as line:
         earlier = folder.attempt.read()
         if earlier is None or earlier.queue != queue.name or not queue.is_running():
@@ -223,7 +258,7 @@ def begin(folder: SweepDir, parallel: int | None, hosts: list[str] | None, tell:
             line.append(_sweep_entry(folder, replace(attempt, parallel=parallel), needs))
     start_runner()
     tell(
-        f"{name} has {sweep.total} runs, and goes on without this terminal. "
+        f"{name} has {sweep.total} run{'s' * (sweep.total > 1)}, and goes on without this terminal. "
         f"Follow or continue it: rlaunch sweep {name}   End it: rlaunch down {name}"
     )
 

@@ -156,6 +156,8 @@ def _as_job(profile: Profile, seed_offset: int = 0) -> Profile:
 def _expand(draft: _Draft, seeds: int) -> list[Profile]:
     """Every setting once before any second seed, so that a sweep cut short still compares them all."""
     axes = draft.axes
+    if seeds > 1 and "seed" in map(fold, axes):
+        raise UserError("--grid seed=... and --seeds both choose the seeds, so some would run twice. Keep one.")
     if (count := (len(draft.cells) if draft.cells else math.prod(map(len, axes.values()))) * seeds) > MAX_RUNS:
         raise UserError(f"That makes {count:,} runs, and the limit is {MAX_RUNS:,}. Use a smaller grid.")
     cells = draft.cells or [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

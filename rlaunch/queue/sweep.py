@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -46,7 +46,7 @@ HOSTS_FORMAT = 2
 def completed(job: Profile, choices: Mapping[str, Sequence[str]]) -> Profile:
     """With what follows from its values. A switch that is off is left out, also where it follows an option."""
     job = with_derived_vars(job)
-    switches = [key for key, values in choices.items() if all(value[:1] in ("", "-") for value in values)]
+    switches = [key for key, values in choices.items() if all(re.match(r"$|--?[A-Za-z]", value) for value in values)]
     off = {f"{{{key}}}" for key in switches if job.vars.get(key.removeprefix("vars.")) == ""}
 
     def is_option(word: str) -> bool:
@@ -75,6 +75,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     after_dir: str | None = None
     labels: list[str] = []
     code: str | None = None  # the digest of the frozen code, where it runs any of the user's
+    python: str | None = None  # that of the shell in which it began, for the jobs that name none
     on_end: str | None = None
     mode: Mode = "nohup"
     lacks_secrets: bool = False  # this is the form that is kept in the sweep's folder
@@ -201,6 +202,11 @@ class SweepDir:
     @property
     def attempt(self) -> Record[Attempt]:
         return Record(self._private("attempt.json"), Attempt, private=True, durable=True)
+
+    @property
+    def variables(self) -> Record[dict[str, str]]:
+        """Those that its code reads, as the shell in which it began had them."""
+        return Record(self._private("variables.json"), dict[str, str], private=True, durable=True)
 
     @property
     def parcel(self) -> Path:
@@ -565,13 +571,13 @@ def forget(folder: SweepDir) -> None:
     shutil.rmtree(folder.path)
 
 
-def find_same(sweep: Sweep, name: str | None) -> SweepDir | None:
+def find_same(sweep: Sweep, name: str | None, fits: Callable[[SweepDir], bool] = bool) -> SweepDir | None:
     """The latest sweep that an earlier use of the same command made."""
     pattern = re.escape(name) if name else re.escape(f"{home.tidy_name(sweep.profile)}-sweep") + r"\d*"
     folders = (folder for folder in all_sweeps() if re.fullmatch(pattern, folder.name))
     for folder in sorted(folders, key=lambda folder: (len(folder.name), folder.name), reverse=True):
         with suppress(RunError):
-            if folder.read().is_same_work(sweep):
+            if folder.read().is_same_work(sweep) and fits(folder):
                 return folder
     return None
 
@@ -588,4 +594,6 @@ def claim(sweep: Sweep, name: str | None) -> SweepDir:
             shutil.rmtree(folder.path, ignore_errors=True)  # what a killed command left
             folder.path.mkdir(parents=True)
             return folder
-    raise UserError(f"The name '{name}' is taken by another sweep or by a run. Choose another --name.")
+    raise UserError(
+        f"The name '{name}' is taken by a run, or by a sweep of other settings or variables. Choose another --name."
+    )

@@ -29,6 +29,7 @@ def argv(job):
         ("-1e-3, -2,0.10", ["-1e-3", "-2", "0.10"]),
         ("[[1,2],[3]],(4,5),{a:1,b:{c:2}}", ["[[1,2],[3]]", "(4,5)", "{a:1,b:{c:2}}"]),
         (r"a\,b,'c,d',it's,:(", ["a,b", "'c,d'", "it's", ":("]),
+        ("-1,", ["-1", ""]),
         ("null,no,", ["null", "no", ""]),
     ],
 )
@@ -67,6 +68,21 @@ def test_the_code_that_is_frozen_covers_every_listed_value():
     assert [argv(job) for job in search] == [["p"], ["q"]]
 
 
+def test_a_sweep_keeps_the_variables_that_its_code_reads_and_others_make_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLAUNCH_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(control, "start_runner", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.sh").write_text("echo $RATE $BATCH")
+    names = []
+    for rate in ("1", "100", "1"):
+        monkeypatch.setenv("RATE", rate)
+        names.append(control.open_sweep(swept("sh t.sh"), None, None, False, print).name)
+    assert names == ["t-sweep", "t-sweep2", "t-sweep"]
+    monkeypatch.setenv("BATCH", "8")
+    control.begin(folder := sweeps.SweepDir("t-sweep2"), None, None, print)
+    assert (environ := folder.attempt.require().environ)["RATE"] == "100" and "BATCH" not in environ
+
+
 def test_a_sweeps_folder_holds_no_secret_and_its_best_profile_still_has_them(tmp_path, monkeypatch):
     monkeypatch.setenv("RLAUNCH_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TOKEN", "hush-of-the-shell")
@@ -80,7 +96,10 @@ def test_a_sweeps_folder_holds_no_secret_and_its_best_profile_still_has_them(tmp
     folder.trials.write(Trials(trials=[Trial(drawn={"vars.x": x}, state="finished", value=x) for x in (5, 2)]))
     folder.write_best()
     assert not [path for path in folder.path.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
-    assert sweeps.SweepDir("s").read() == wanted and folder.attempt.require().environ["TOKEN"] == "hush-of-the-shell"
+    assert (
+        sweeps.SweepDir("s").read().is_same_work(wanted)
+        and folder.attempt.require().environ["TOKEN"] == "hush-of-the-shell"
+    )
     best = load.load_profile(folder.best_profile)
     assert (best.environ, best.vars, best.metrics.minimize) == ({"KEY": "hush-1"}, {"x": "2"}, True)
 
