@@ -112,7 +112,7 @@ def test_an_unusable_id_is_explained(env_id, message):
 
 def test_the_manuals_own_environment_plays_under_its_profile(tmp_path, monkeypatch):
     (tmp_path / "corridor.py").write_text(example("environments.md", "class Corridor"))
-    (tmp_path / "corridor.yaml").write_text(example("environments.md", "corridor:Corridor"))
+    (tmp_path / "corridor.yaml").write_text(example("environments.md", "{length: 10}"))
     monkeypatch.syspath_prepend(tmp_path)
     env = make_env(load_profile(tmp_path / "corridor.yaml").env, [0])
     assert [episode for _ in range(10) for episode in env.step([1]).episodes] == [(0, -10, 10, {})]
