@@ -71,7 +71,7 @@ class PPO(SynchronousAgent):
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         """The value is the last column, which saves a second pass over the batch. Any new state comes before it."""
-        recurrence = self.memory and Recurrence(self.memory, starts[None], state)
+        recurrence = Recurrence(self.memory, starts[None], state) if self.memory else None
         parameters, values, _ = self._outputs(observations, recurrence)
         state = recurrence.state if recurrence else state
         return torch.cat([self._preferred(parameters, slice(len(values))), *state, values], -1), state
@@ -122,7 +122,8 @@ class PPO(SynchronousAgent):
 
     def sample_loss(self, batch: Batch, times: Tensor, columns: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         observations = batch.rollout.observations_at(times, columns)
-        recurrence = self.memory and Recurrence.over(self.memory, batch.rollout, times, columns, self.sequence_length)
+        steps = (batch.rollout, times, columns, self.sequence_length)
+        recurrence = Recurrence.over(self.memory, *steps) if self.memory else None
         parameters, values, features = self._outputs(observations, recurrence)
         loss, terms = self.objective(self._preferred(parameters, columns), values.squeeze(-1), batch, (times, columns))
         if self.convolution is None:
@@ -146,7 +147,7 @@ class PPO(SynchronousAgent):
         self, rollout: Rollout, observations: Tensor, after: Tensor | int, starts: Tensor | None = None
     ) -> Tensor:
         """Of observations that the steps `after` led to."""
-        recurrence = self.memory and Recurrence.after(self.memory, rollout, after, starts)
+        recurrence = Recurrence.after(self.memory, rollout, after, starts) if self.memory else None
         return self._outputs(observations, recurrence)[1].squeeze(-1)
 
     def before_rollout(self, augmentation: str) -> None:
