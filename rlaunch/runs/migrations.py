@@ -22,6 +22,8 @@ from rlaunch.runs.identity import Identity
 HOME_FORMAT = 2
 
 Stored = dict[str, Any]
+# What one damaged record may raise. It must not keep the rest of the home from opening.
+_DAMAGE = (OSError, LookupError, TypeError, AttributeError, ValueError)
 
 # Runs
 
@@ -84,7 +86,7 @@ def adopt_run(run: Path, by_path: bool = False) -> None:
 
     Its record has the inodes of the home and the run, or in the first release only the run's path.
     """
-    with suppress(OSError, LookupError, TypeError):
+    with suppress(*_DAMAGE):
         if private.find(run) or (stored := Record(run / "run.json", Stored).read()) is None or stored["format"] != 1:
             return
         launch = stored["launches"][-1]
@@ -193,9 +195,6 @@ def checkpoint(content: Stored) -> Stored:
 # Curves
 
 
-# Curves
-
-
 def curve_index(stored: Stored) -> Stored:
     """In format 1 every series came from events, and printed returns were first written as events too."""
     if stored.get("format", 1) != 1:
@@ -254,7 +253,7 @@ def placement(stored: Stored) -> Stored:
 
 def _adopt_fetched(run: Path) -> None:
     """A copy from a host came with its `environ`, which `compare` needs. Its private folder earns it no trust."""
-    with suppress(OSError, LookupError, TypeError):
+    with suppress(*_DAMAGE):
         record = Record(run / "run.json", Stored, durable=True)
         if (old := secret_in_run(run, "environ.json")).is_file() and (stored := record.read()):
             stored["launches"][-1]["trusted"] = False
@@ -264,7 +263,7 @@ def _adopt_fetched(run: Path) -> None:
 
 def _adopt_sweep(folder: Path) -> None:
     """Move its secrets to a private folder. The record is written last, so this can be done again after a kill."""
-    with suppress(OSError, LookupError, TypeError):
+    with suppress(*_DAMAGE):
         record = Record(folder / "sweep.json", Stored, durable=True)
         if (stored := record.read()) is None or stored["format"] >= 3:
             return

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
@@ -95,3 +96,15 @@ def claim(shared: Path) -> Path:
 def delete(shared: Path) -> None:
     if is_from_this_home(shared) and (folder := find(shared)):
         shutil.rmtree(folder)
+
+
+def abandoned(known: Iterable[Path]) -> dict[Path, str]:
+    """The private folders whose owners were deleted by hand, with where each was. The `known` ones may have moved."""
+    in_use, found = {find(shared) for shared in known}, {}
+    for folder in (home() / "private").glob("*"):
+        if folder not in in_use and (owner := _owner(folder).read()):
+            place = os.path.join(os.path.realpath(home()), owner.dir)
+            # Where the folder above is missing too, its disk may only be unmounted.
+            if os.path.isdir(os.path.dirname(place)) and find(Path(place)) != folder:
+                found[folder] = place
+    return found

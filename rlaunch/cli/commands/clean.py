@@ -1,9 +1,11 @@
 """`rlaunch clean`."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from shutil import rmtree
 from typing import Annotated, NamedTuple
 
 import typer
@@ -13,7 +15,7 @@ from rlaunch.cli import listing, options, output
 from rlaunch.common.errors import RunError
 from rlaunch.launch import removal
 from rlaunch.queue import sweep
-from rlaunch.runs import home
+from rlaunch.runs import home, private
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live
 
@@ -34,6 +36,15 @@ def _passing(runs: list[RunDir], filters: listing.Filters) -> list[RunDir]:
     return [run for run in runs if passes(listing.status_or_damaged(run))] if filters else runs
 
 
+def _awaited() -> dict[str, str]:
+    """The runs and sweeps that were named in the `--after` of one that has not ended, with that one's name."""
+    records = [(run.name, run.manifest_file.read()) for run in home.unended_runs() if is_live(run)]
+    followers = [*records, *((folder.name, folder.record.read()) for folder in sweep.live_sweeps())]
+    awaited = {record.after: name for name, record in followers if record and record.after}
+    folders = {folder: name for first, name in awaited.items() if (folder := sweep.named(first))}
+    return awaited | {run.name: name for folder, name in folders.items() for run in folder.runs()}
+
+
 def _named(names: Sequence[str], filters: listing.Filters) -> tuple[list[RunDir], list[sweep.SweepDir]]:
     folders = {name: folder for name in names if (folder := sweep.named(name))}
     runs = [home.find_run(name, even_broken=True) for name in names if name not in folders]
@@ -41,6 +52,9 @@ def _named(names: Sequence[str], filters: listing.Filters) -> tuple[list[RunDir]
     for folder in filter(None, [*folders.values(), *map(sweep.going_sweep_of, runs)]):
         if folder.is_running():
             raise _refusal(folder.name, "going, and needs its runs")
+    for first, follower in _awaited().items():
+        if first in {*folders, *(run.name for run in runs)}:
+            raise _refusal(follower, f"still to use the output of {first}")
     for run in filter(is_live, runs):
         is_away = run.manifest_file.read() and is_elsewhere(run)
         raise _refusal(run.name, f"live on {run.manifest().launches[-1].host}" if is_away else "live")
@@ -51,7 +65,10 @@ def _all_ended(filters: listing.Filters) -> tuple[list[RunDir], list[sweep.Sweep
     for folder in sweep.live_sweeps():
         output.note(f"{folder.name} is going, so its runs stay.")
     runs = [run for run in _passing(home.all_runs(), filters) if not is_live(run) and not sweep.going_sweep_of(run)]
-    return runs, [folder for folder in sweep.all_sweeps() if not folder.is_running()]
+    folders, awaited = [folder for folder in sweep.all_sweeps() if not folder.is_running()], _awaited()
+    for follower in dict.fromkeys(awaited.values()):
+        output.note(f"{follower} has not ended, so what it follows stays.")
+    return [it for it in runs if it.name not in awaited], [it for it in folders if it.name not in awaited]
 
 
 def _remove_run(run: RunDir) -> None:
@@ -71,6 +88,14 @@ def _whole(runs: list[RunDir], folders: list[sweep.SweepDir], is_filtered: bool)
     return deletions
 
 
+def _abandoned() -> list[Deletion]:
+    folders = private.abandoned([it.path for it in (*home.all_runs(), *sweep.all_sweeps())])
+    return [
+        Deletion(place, f"the variables and hooks of {place}, which has gone", removal.size_of(it), partial(rmtree, it))
+        for it, place in folders.items()
+    ]
+
+
 def _older_checkpoints(runs: list[RunDir]) -> list[Deletion]:
     deletions = []
     for run in runs:
@@ -84,7 +109,7 @@ def clean(
     filters: listing.Filters,
     runs: options.Runs = None,
     checkpoints: Annotated[
-        bool, typer.Option("--checkpoints", help="Delete only an agent's checkpoints, but for the best and the latest.")
+        bool, typer.Option("--checkpoints", help="Delete only an agent's checkpoints, except the best and the latest.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only list them.")] = False,
@@ -99,6 +124,9 @@ def clean(
     """
     ended, folders = _named(runs, filters) if runs else _all_ended(filters)
     deletions = _older_checkpoints(ended) if checkpoints else _whole(ended, folders, bool(filters))
+    if not (checkpoints or filters):
+        places = {os.path.realpath(run.path) for run in ended}
+        deletions += [deletion for deletion in _abandoned() if not runs or deletion.name in places]
     if not deletions:
         nothing = "older checkpoint" if checkpoints else "such ended run" if filters else "ended run"
         print(f"There is no {nothing} to remove.")
