@@ -28,7 +28,7 @@ SERVICES = {
     "Xvfb", "Xorg", "dbus-daemon", "dbus-launch", "ssh-agent", "gpg-agent", "tensorboard", "tensorboard.main",
     "redis-server", "wandb-core", "nvidia-smi", "htop", "top", "nvtop", "watch", "tail", "tee", "tmux", "screen",
 }  # fmt: skip
-# Any other is taken for such a service once it has used no CPU for this long.
+# Another native program, or a leaked worker, is taken for such a service once it has used no CPU for this long.
 IDLE_SERVICE_SECONDS = 600
 # A shell in a new tmux pane needs a moment to read its start-up files and the keys that were sent to it.
 IDLE_SHELL_SECONDS = 3
@@ -171,7 +171,8 @@ class Probe:
 class Background:
     """What a launch script left running when it exited with 0. Its trainers are the run."""
 
-    def __init__(self, find: Find) -> None:
+    def __init__(self, find: Find, argv: list[str]) -> None:
+        self._argv = argv
         self._find, self._began, self._idle, self._empty = find, time.monotonic(), Stillness(), Stillness()
         self._known: dict[int, Snapshot] = {}
         self.trainers: list[Snapshot] = []
@@ -192,8 +193,13 @@ class Background:
         cpu = _cpu_seconds([one.identity for one in self._known.values()])
         if self.trainers:
             self._empty.observe(object())
-            return self._idle.observe(cpu) < IDLE_SERVICE_SECONDS
+            return self._idle.observe(cpu) < IDLE_SERVICE_SECONDS or any(map(self._may_be_waiting, self.trainers))
         return bool(self._known) and self._empty.observe(cpu) < IDLE_SHELL_SECONDS
+
+    def _may_be_waiting(self, one: Snapshot) -> bool:
+        """A script may sleep, or wait for a peer, for any time."""
+        is_worker = one.words == self._argv or "multiprocessing" in " ".join(one.words)
+        return not is_worker and (one.name.startswith(("python", "sleep")) or one.name.endswith(".py"))
 
     @staticmethod
     def _is_service(one: Snapshot) -> bool:

@@ -108,13 +108,14 @@ class Snapshot:
 
 
 class Activity:
-    """Whether some processes are computing, or writing something that looks like a save."""
+    """Whether some processes are computing or uploading, or writing something that looks like a save."""
 
     def __init__(self, identities: Iterable[Identity]) -> None:
         self.computed_at = self.wrote_at = float("-inf")
         self.saving: dict[int, float] = {}  # when each process last added to a file that it had not had open before
         self.file: str | None = None
         self._totals: dict[Identity, tuple[float, int, int]] = {}
+        self._wakings: dict[Identity, int] = {}
         self._sizes: dict[str, int] = {}
         self._written, self._sampled_at = 0, time.monotonic()
         self._logs = {path for identity in identities for path in self._open_files(identity)}
@@ -148,6 +149,11 @@ class Activity:
                 cpu_seconds += totals[0] - before[0]
                 # The first counts whole pages, and the second counts pipes and terminals too.
                 self._written += min(totals[1] - before[1], totals[2] - before[2])
+                # No counter shows what goes into a socket, but a sender keeps waking up.
+                wakings = process.num_ctx_switches().voluntary
+                has_woken, self._wakings[identity] = wakings > self._wakings.get(identity, wakings), wakings
+                if has_woken and any(link.raddr for link in process.net_connections()):
+                    self.computed_at = now
         if cpu_seconds > 0.1 * (now - self._sampled_at):
             self.computed_at = now
         if self._written >= SAVE_BYTES:

@@ -42,6 +42,7 @@ LONG_STEP_SECONDS = 5.0
 KILL_STRIKE = 0.25
 _KILL_CODES = {code for number in (signal.SIGKILL, *STOP_SIGNALS) for code in (-number, 128 + number)}
 _LOST_PEER = re.compile(r"(Connection\w*|BrokenPipe|EOF)Error|Connection (reset|refused|closed)|Broken pipe")
+_EFFECT_OF_A_STOP = re.compile(rf"Interrupt|SystemExit|SignalException|BdbQuit|{_LOST_PEER.pattern}")
 _NEW_TMUX_SESSION = re.compile(rb"""\btmux["', ]+(-\w+["', ]+)*new\b""")
 HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
@@ -112,6 +113,8 @@ class Supervisor:
         self._request: Request | None = None
         self._is_started_by_hand = False
         self._born = self._next_chores = self._next_start = time.monotonic()
+        # Written by our sitecustomize, for a Python that a shell has started in the background.
+        self._crash_report = run.written_files / f"{process.name}.crash"
         self._last_output = b""
         self._sockets: str | None = None
         self._exits: dict[int, int] = {}
@@ -189,8 +192,8 @@ class Supervisor:
 
     def _stop(self, find: Find) -> None:
         def limit() -> float | None:
-            outcome = self.run.outcome.read()
-            return outcome.kill_after if outcome else None
+            ending = self.run.outcome.read() or self.run.keeper.read()
+            return ending.kill_after if ending else None
 
         def report(activity: str) -> None:
             self.terminal.quit_debugger()
@@ -251,6 +254,7 @@ class Supervisor:
         self.run.heartbeat(self.process.name).remove()
         self.terminal.reset()
         self._exits.clear()
+        self._crash_report.unlink(missing_ok=True)
         if self._is_loaded:
             return self._fork()
         env, device = dict(self.process.env), self.terminal.device
@@ -306,6 +310,15 @@ class Supervisor:
             return Ending(f"did not {unmet} within {process.ready.timeout:g} s (ready.timeout)")
         return None
 
+    def _background_ending(self, background: Background) -> Ending | None:
+        if background.crash:
+            name, code = background.crash
+            return Ending(f"left {name} in the background, which {describe_exit(code)}")
+        with suppress(OSError):
+            name, _, error = self._crash_report.read_text(errors="replace").partition("\n")
+            return Ending(f"ran {name} in the background, which raised {' '.join(error.split())[:200]}")
+        return None
+
     def _watch(self, pid: int, probe: Probe, find: Find) -> Ending | None:
         """Until the program and its trainers have exited, or must be ended."""
         record, next_check, background = self.record, 0.0, None
@@ -320,10 +333,9 @@ class Supervisor:
                 record.exit_code = exits[pid]
                 if record.exit_code or not self._is_script:
                     return None
-                background = Background(find)
+                background = Background(find, self.process.argv)
             if background and not background.goes_on(exits):
-                name, code = background.crash or ("", 0)
-                return Ending(f"left {name} in the background, which {describe_exit(code)}") if code else None
+                return self._background_ending(background)
             if background and background.trainers and record.program != (first := background.trainers[0]).identity:
                 record.program = first.identity
                 record.activity = f"waits for {first.name} (pid {first.pid}), which it left in the background"
@@ -374,6 +386,10 @@ class Supervisor:
             shutil.rmtree(self._sockets, ignore_errors=True)
         record.ended = time.time()
         record.exit_code = code = self._exits[pid] if record.exit_code is None else record.exit_code
+        error = last_error(self.terminal.recent)
+        is_new = self._is_script and code == 1 and error.startswith("Traceback") and error != last_error(own_output)
+        line = error.rpartition("\n")[2][:200]
+        record.stop_error = line if is_new and self._is_interrupted and not _EFFECT_OF_A_STOP.search(line) else None
         return ending or Ending(
             describe_exit(code), code != 0, KILL_STRIKE if had_started and code in _KILL_CODES else 1
         )

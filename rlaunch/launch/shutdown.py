@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rlaunch.common.errors import RunError
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
+from rlaunch.launch.snapshot import working_copy
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import wait_while
 from rlaunch.runs.records import Cause
@@ -37,6 +38,7 @@ def end_processes(run: RunDir) -> None:
     manifest = run.manifest_file.read()
     mode = manifest.mode if manifest and manifest.mode in EXECUTORS else DEFAULT_MODE
     survivors = executor_for(mode).stop(run)
+    working_copy.leave(run)  # its keeper has done so, unless it was killed
     notifier.note_end(run)
     if survivors:
         pids = ",".join(str(survivor.pid) for survivor in survivors)

@@ -181,6 +181,7 @@ class ProcessRecord(Struct):
     node: str | None = None
     gpu_mask: str | None = None
     killed_after: float | None = None  # the seconds that it was given to stop
+    stop_error: str | None = None  # an exception that it raised as it was being stopped, as from a failed save
     activity: str | None = None  # what its supervisor waits for
     ended: float | None = None  # when its program last did, for whatever reason
     lost_peer: bool = False  # its last crash was that of a broken connection
@@ -203,6 +204,7 @@ class KeeperRecord(Struct):
     lost_nodes: list[str] = []
     interrupted: bool = False  # by Slurm, which may or may not start the job again
     seconds: float = 0  # since this launch's processes started
+    kill_after: float | None = None  # the time that is left for a save when Slurm has interrupted it
 
 
 class TmuxRecord(Struct, frozen=True):

@@ -140,6 +140,8 @@ def read_status(run: RunDir) -> RunStatus:
     error, killed = None, _killed(records)
     if not live and outcome:
         state, reason, error = outcome.state, outcome.reason + _describe_kills(killed, outcome), outcome.error
+        if unsaved := [f"{name} raised {it.stop_error}" for name, it in records.items() if it and it.stop_error]:
+            reason += f". As it stopped, {some(unsaved, 3)}"
     elif verdict := presence.verdict():
         state, reason = verdict
     elif keeper is None or not keeper.working:

@@ -37,6 +37,16 @@ def test_trainers_that_a_script_leaves_in_the_background_are_the_run(cli):
     assert all(cli.read(name) for name in ("nohup", "tmux", "good")) and cli.leftovers() == []
 
 
+def test_a_crash_behind_a_bare_wait_fails_the_run_and_one_that_the_script_handles_does_not(cli):
+    cli.write("bad.py", "raise ValueError('no data')")
+    for name, script in {
+        "hidden": "python bad.py > log 2>&1 & true & wait",
+        "handled": "python bad.py || true",
+    }.items():
+        cli.run("run", "--name", name, "--mode", "child", "--", "bash", "-c", script, code=int(name == "hidden"))
+    assert cli.status("hidden")["reason"] == "main ran bad.py in the background, which raised ValueError: no data"
+
+
 @pytest.mark.parametrize(
     ("ending", "state"),
     [("link.close(); time.sleep(0.2); sys.exit(3)", "failed"), ("while True: link.sendall(b'x')", "finished")],

@@ -2,10 +2,14 @@
 
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 from harness import SLEEP, eventually, python
+
+from rlaunch.keeper.stopping import Activity
+from rlaunch.runs.identity import Identity
 
 # Prints while it saves, which needs its terminal or pipe, and notes which signals came.
 TRAINER = """
@@ -185,6 +189,8 @@ def test_a_save_outlasts_the_timeout_while_a_process_that_ignores_the_signal_is_
         "logs": {"command": python(logs), "ready": {"file": "logs.up"}},
         "slow": {"command": python(SLOW_SAVE), "ready": {"file": "slow.up"}},
     }
+    full = SLOW_SAVE.replace("slow.up", "full.up").replace("finally:", "finally:\n    raise OSError('no space')")
+    processes["full"] = {"command": python(full), "ready": {"file": "full.up"}}
     cli.up(cli.profile(settings={"supervision": {"stop_timeout": 1}}, other=SLEEP, **processes))
     down = cli.spawn("down", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     status = cli.until(lambda status: status["killed"] == ["deaf", "logs"] and status["by_name"]["slow"]["activity"])
@@ -194,7 +200,23 @@ def test_a_save_outlasts_the_timeout_while_a_process_that_ignores_the_signal_is_
     assert down.returncode == 1 and "slow is writing" in said and cli.read("slow.saved")
     for text in (said, cli.json("wait", code=1)["reason"]):
         assert "had to kill deaf, logs, which did not stop within 1 s" in text and "supervision.stop_timeout" in text
+        assert "As it stopped, full raised OSError: no space" in text
     assert "supervision.stop_timeout" in cli.dir().log("deaf").read_text()
+
+
+def test_an_upload_counts_as_work_and_a_sleep_does_not():
+    sends = "import socket, time\nserver = socket.create_server(('127.0.0.1', 0))\n"
+    sends += "link = socket.create_connection(server.getsockname())\nprint(flush=True)\n"
+    sends += "while True: link.send(b'x'); time.sleep(0.05)"
+    for code, is_work in ((sends, True), ("import time\nprint(flush=True)\nwhile True: time.sleep(0.05)", False)):
+        with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            activity = Activity(family := [Identity.of(child.pid)])
+            for _ in range(3):
+                time.sleep(0.3)
+                activity.sample(family)
+            child.kill()
+        assert (activity.computed_at > 0) == is_work
 
 
 def test_timeout_force_and_a_second_ctrl_c_cut_a_save_short_and_say_so(cli):

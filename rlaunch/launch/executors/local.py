@@ -15,7 +15,6 @@ from rlaunch.keeper.guard import KeeperCommand, start_keeper
 from rlaunch.keeper.pool import close_tmux, stop_processes
 from rlaunch.launch.executors.base import Executor
 from rlaunch.launch.memory import replay_shortage
-from rlaunch.launch.snapshot import working_copy
 from rlaunch.runs.files import try_lock
 from rlaunch.runs.identity import FROZEN_SECONDS, Identity, wait_while
 from rlaunch.runs.records import Manifest
@@ -75,7 +74,6 @@ class LocalExecutor(Executor):
             survivors = stop_processes(run, manifest.id if manifest else None)
             if tmux := run.tmux.read():
                 close_tmux(tmux)
-            working_copy.leave(run)
             run.forget_secrets()
         return survivors
 
