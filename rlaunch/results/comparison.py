@@ -24,6 +24,7 @@ from rlaunch.results.aggregates import Aggregate, Range, Scale
 from rlaunch.results.grouping import differing, indices
 from rlaunch.results.reading import Curve, as_logged, means
 from rlaunch.runs.progress import NonFinite, non_finite_name
+from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, read_status
 
@@ -118,6 +119,11 @@ class _Run:
     notes: list[str]
 
     @property
+    def is_finished(self) -> bool:
+        """A time limit is a setting, so the runs of a row had the same one."""
+        return self.status.state == "finished" or self.status.cause == Cause.TIME_LIMIT
+
+    @property
     def final_value(self) -> float | None:
         return float(self.curve.values[-1]) if len(self.curve) else None
 
@@ -184,15 +190,16 @@ def _read_all(folders: Sequence[RunDir], metric: str) -> tuple[list[_Run], dict[
 
 def _why_left_out(fellows: Sequence[_Run], unfinished: bool) -> Iterable[str | None]:
     """For the runs of one row. An agent that finishes has reached its goal, and a script may count episodes."""
-    finished = [run for run in fellows if run.status.state == "finished" and len(run.curve)]
+    finished = [run for run in fellows if run.is_finished and len(run.curve)]
     longest = max(finished, key=lambda run: run.curve.steps[-1], default=None)
     for run in fellows:
-        if run.status.state != "finished" and not unfinished:
+        if not run.is_finished and not unfinished:
             yield run.status.state
         elif not len(run.curve):
             yield "no value" if any(len(other.curve) for other in fellows) else None
         else:
             is_short = longest is not None and run.curve.steps[-1] < FULL_LENGTH * longest.curve.steps[-1]
+            is_short = is_short and run.status.cause != Cause.TIME_LIMIT
             has_as_many = longest is not None and run.count == longest.count > 1
             yield "short" if is_short and not (has_as_many or run.profile.built_in or unfinished) else None
 
@@ -334,7 +341,7 @@ def _method_labels(
 def _state_notes(run: _Run, result: RunResult) -> Iterable[str]:
     if result.left_out == "short":
         yield f"{result.name} ended at step {run.step:,}, well before other seeds, and is in no mean."
-    elif result.state != "finished":
+    elif not run.is_finished:
         where = "is in no mean" if result.left_out else "counts at its last value"
         yield f"{result.name} is {result.state}, at step {run.status.step:,}, and {where}."
     yield from run.notes

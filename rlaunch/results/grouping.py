@@ -25,7 +25,7 @@ TASK_NAME = r"(?:\w+\.)*(?:(?:env|environment|task|game)(?:[-_.]?(?:id|name))?)"
 _INCIDENTAL_SECTIONS = (
     "seed", "description", "version", "python", "gpus", "cpus", "memory", "ports", "tensorboard", "tensorboard_host",
     "htop", "layout", "pdb", "visualise", "supervision", "checkpoints", "clip_every_seconds", "patience_steps",
-    "slurm", "holdout", "notify", "send_environ", "time_limit", "threads",
+    "slurm", "holdout", "notify", "send_environ", "threads",
 )  # fmt: skip
 _INCIDENTAL = re.compile(
     rf"({'|'.join(_INCIDENTAL_SECTIONS)})(\..*)?|metrics\.(stall_timeout|minimize)|server\.host"
@@ -44,9 +44,15 @@ _OUTPUT_NAME = (
 )
 # The texts in which a seed may stand again: an output's name, another seed, and any path that says `seed` or `logs/`.
 _MAY_HOLD_SEED = re.compile(
-    rf"""(?<![^\s\0"'])(?:(?:--?(?:{_OUTPUT_NAME}|[\w.-]*seed)[=\s\0]+|\+?{_OUTPUT_NAME}=)[^\s\0]+"""
+    rf"""(?<![^\s\0"'])(?:((?:--?(?:{_OUTPUT_NAME}|[\w.-]*seed)[=\s\0]+|\+?{_OUTPUT_NAME}=)[^\s\0]+)"""
     r"""|[^\s\0]*(?:seed[-_=]?\d|[-_/]s\d|\b(?:logs?|runs?|out|outputs?|results?)/)[^\s\0]*)""",
     re.I,
+)
+# In a path that may be an input's, only a number that is called a seed, or is a whole name.
+_SEED_IN_PATH = re.compile(r"(?:(?<=seed)|(?<=seed[-_=])|(?<=[-_/]s))\d+|(?<=/)\d+(?![^/])", re.I)
+# An option that says only where the outputs go.
+_FOLDER_NAME = (
+    r"(?:[\w.-]*[-_.])?(?:(?:log|out|output|save|result|run|tb)s?[-_.]?(?:dir|path|folder)|run[-_]?(?:name|id))"
 )
 # Words are joined by NUL, so that one pattern serves a list, a line, and a line that is handed to a shell.
 _GAP = "\0"
@@ -178,9 +184,16 @@ def take_task(settings: Settings, key: str | None) -> tuple[str | None, Settings
 # Several runs' settings
 
 
+def _plain_number(text: str) -> str:
+    """1e-3 is 0.001. 3.10 may be a version and 1.0 is no integer, so only an exponent is written out."""
+    return repr(float(text)) if re.fullmatch(r"-?(\d+\.?\d*[eE]-\d+|0\.\d*[1-9])", text) else text
+
+
 def _comparable(value: Any, key: str = "") -> Any:
     if value and _COMMAND.fullmatch(key):
-        return tuple(_terms(value))
+        return tuple((name, _plain_number(own)) for name, _, own in (term.rpartition("=") for term in _terms(value)))
+    if isinstance(value, str) and key.startswith("vars."):
+        return _plain_number(value)
     if isinstance(value, dict):
         return tuple((name, _comparable(inner, name)) for name, inner in sorted(value.items()))
     return tuple(map(_comparable, value)) if isinstance(value, list | tuple) else value
@@ -194,7 +207,7 @@ def _with_output_numbers(settings: Settings, change: Callable[[re.Match[str]], s
     """The settings, with `change` applied to the match of each number that may be the seed again."""
 
     def changed(text: str) -> str:
-        return _MAY_HOLD_SEED.sub(lambda output: re.sub(r"\d+", change, output[0]), text)
+        return _MAY_HOLD_SEED.sub(lambda found: re.sub(r"\d+" if found[1] else _SEED_IN_PATH, change, found[0]), text)
 
     result = dict(settings)
     for key, value in settings.items():
@@ -230,6 +243,23 @@ def _without_seeds_in_outputs(settings: Sequence[Settings], seeds: Sequence[int]
     return result
 
 
+def _without_output_folders(settings: Sequence[Settings], seeds: Sequence[int]) -> list[Settings]:
+    """For runs that differ only in that and in their seed. If a seed repeats, the folders mean other experiments."""
+    bare = [
+        one
+        | {
+            key: _take_option(one[key], _FOLDER_NAME, r"[^\s\0]+", "{folder}")[0]
+            for key in filter(_COMMAND.fullmatch, one)
+        }
+        for one in settings
+    ]
+    result = list(settings)
+    for alike in indices(map(identity, differing(bare))).values():
+        for index in alike if len({seeds[index] for index in alike}) == len(alike) > 1 else ():
+            result[index] = bare[index]
+    return result
+
+
 def comparable(settings: Sequence[Settings], seeds: Sequence[int], runs: Sequence[RunDir]) -> list[Settings]:
     """Without what only looks like a difference: a seed in a folder's name, a package that only some runs had, a
     return that was named for one and found for another, and a secret that a run from elsewhere has left behind."""
@@ -240,7 +270,8 @@ def comparable(settings: Sequence[Settings], seeds: Sequence[int], runs: Sequenc
         if key.startswith(("packages.", "metrics.")) or (is_secret and has_foreign):
             values[key] |= {value} - {None}
     alike = {key for key, own in values.items() if len(own) < 2}
-    return _without_seeds_in_outputs([{k: v for k, v in one.items() if k not in alike} for one in settings], seeds)
+    kept = [{key: value for key, value in one.items() if key not in alike} for one in settings]
+    return _without_output_folders(_without_seeds_in_outputs(kept, seeds), seeds)
 
 
 def differing(settings: Sequence[Settings]) -> list[Settings]:

@@ -40,6 +40,7 @@ def runs(tmp_path):
             ["python t.py {vars.out}", "vars.out=a1", "vars.seed=1"],
             ["python t.py {vars.out}", "vars.out=a2", "vars.seed=2"],
         ),
+        (["python t.py --seed 1 --logdir a --lr 1e-3"], ["python t.py --seed 2 --logdir b --lr 0.001"]),
         (["python t.py --a 1 --b=2"], ["python t.py --b 2 --a 1"]),
         (["python t.py"], ["python t.py", "metrics.tag=charts/episodic_return"]),
     ],
@@ -74,6 +75,12 @@ def test_runs_that_differ_in_seed_and_placement_are_pooled(runs, first, second):
             ["python t.py --seed 2 --cfg exp2.yaml", {}],
             ["cfg=exp1.yaml", "cfg=exp2.yaml"],
         ),
+        (
+            ["python t.py --seed 1 runs/lr1/x", {}],
+            ["python t.py --seed 2 runs/lr2/x", {}],
+            ["runs/lr1/x", "runs/lr2/x"],
+        ),
+        (["python t.py --logdir a", {}], ["python t.py --logdir b", {}], ["logdir=a", "logdir=b"]),
         (["python t.py --seed 1 --n 1", {}], ["python t.py --seed 2 --n 2", {}], ["n=1", "n=2"]),
         (
             ["python t.py --lr 1 --lr 2", {}],

@@ -15,6 +15,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.results import plots, tables
 from rlaunch.results.comparison import compare
 from rlaunch.results.reading import Curve
+from rlaunch.runs.records import Cause
 
 MEAN = "rollout/ep_rew_mean"
 
@@ -176,3 +177,9 @@ def test_any_number_of_curves_is_drawn(count, is_terminal):
     lines = {f"run-{number}": [(0, 0), (10, number)] for number in range(count)}
     picture = view.draw(Console(force_terminal=is_terminal), lines, 80, 16).plain
     assert "└──" in picture and (count == 1 or all(name in picture for name in lines))
+
+
+def test_a_run_that_reached_its_time_limit_counts(tmp_path):
+    script = ScriptRun(tmp_path / "run").log([(1, 7)])
+    script.dir.end("stopped", "it reached its time limit", cause=Cause.TIME_LIMIT)
+    assert compare([script.finish()]).groups[0].final_return == 7

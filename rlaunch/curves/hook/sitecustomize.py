@@ -76,6 +76,18 @@ def _report_interpreter() -> None:
         pass
 
 
+def _report_crash(pid: int) -> None:
+    """A shell's bare `wait` exits with 0 whatever became of its background jobs, so the supervisor asks here."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, Exception) and os.getpid() == pid:
+        try:
+            path = os.path.join(_REPORTS, os.environ["RLAUNCH_PROCESS"] + ".crash")
+            with open(path, "w", encoding="utf-8", errors="replace") as file:
+                file.write(f"{os.path.basename(sys.argv[0])}\n{type(error).__name__}: {error}")
+        except Exception:
+            pass
+
+
 def _import_hidden_module() -> None:
     """This file hides any `sitecustomize` of the user's or the system's, which must still run."""
     own = sys.modules.pop("sitecustomize")
@@ -96,6 +108,7 @@ if __name__ == "sitecustomize":
         # A shell starts `python train.py &` with SIGINT ignored, and a save in `finally` could then never run.
         if _signal.getsignal(_signal.SIGINT) == _signal.SIG_IGN:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            __import__("atexit").register(_report_crash, os.getpid())
         _report_interpreter()
         if hasattr(sys, "addaudithook"):
             sys.addaudithook(_audit)
