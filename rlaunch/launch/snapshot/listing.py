@@ -35,6 +35,10 @@ _OUTPUT_NAME = re.compile(
     r"(?i)(?<![a-z])(out|outputs?|multirun|runs?|logs?|logdir|results?|checkpoints?|ckpts?|saved?|metrics|scores|stats)"
     r"(?![a-z])|\d{4}-?\d\d-?\d\d"
 )
+# Of a flag or a settings file. `run.yaml` and `--log-config` are read, and `--results` is written.
+_WRITTEN_NAME = re.compile(
+    r"(?i)(?<![a-z])(out(put|file)?s?|results?|save|scores|stats)(?![a-z])|^-+(log|metrics)(.file)?$"
+)
 _OUTPUT_FILE = re.compile(r"\.(pt|pth|ckpt|safetensors|zip|pkl|npz|log|jsonl)$|tfevents|(progress|monitor)\.csv$")
 _SECRET_NAME = re.compile(r"(?i)\.env(rc|\..*)?|\.netrc|id_(rsa|ecdsa|ed25519)|.*\.(pem|key)|.*(secret|credential).*")
 
@@ -109,7 +113,12 @@ def is_code(path: str) -> bool:
 def named_files(folder: Path, words: Sequence[str]) -> list[Path]:
     """The source files that a command names: as a word, in a shell's line, after `--flag=`, or as `-m module`."""
     parts = [part for word in words for part in re.split(r"""[\s=;&|@"'()]+""", word) if part]
-    outputs = {part for flag, part in itertools.pairwise(parts) if flag[0] == "-" and _OUTPUT_NAME.search(flag)}
+    values = [(flag, part) for flag, part in itertools.pairwise(parts) if flag[0] == "-"]
+    outputs = {part for flag, part in values if _WRITTEN_NAME.search(flag)}
+    # A file of arguments may have any name, but the weights that `--params` names are data.
+    lists = {word[1:] for word in words if word.startswith("@")}
+    lists |= {part for flag, part in values if re.search("conf|cfg|flag|param", flag) and part.endswith(".txt")}
+    listed = {os.path.join(folder, os.path.expanduser(part)) for part in lists}
     modules = re.findall(r"(?:^|\s)-m\s+([\w.]+)", " ".join(words))
     parts += [module.replace(".", "/") + end for module in modules for end in (".py", "/__init__.py", "/__main__.py")]
     parts += ["Makefile"] * ("make" in parts)
@@ -118,7 +127,8 @@ def named_files(folder: Path, words: Sequence[str]) -> list[Path]:
         for part in (*words, *parts)
         if part not in outputs or part.endswith(CODE_SUFFIXES)
     )
-    source = (path for path in paths if os.path.isfile(path) and (path.endswith(SETTINGS_SUFFIXES) or is_code(path)))
+    files = filter(os.path.isfile, paths)
+    source = (path for path in files if path.endswith(SETTINGS_SUFFIXES) or path in listed or is_code(path))
     real = dict.fromkeys(Path(os.path.realpath(path)) for path in source)
     return [path for path in real if not _is_installed(path)]
 
@@ -173,7 +183,7 @@ def _source_among(top: str, tracked: list[str], untracked: list[str]) -> Iterato
             yield path
     for path in untracked:
         if path.endswith(SETTINGS_SUFFIXES):
-            is_source = CONFIGURATION.search(path) or not (path.endswith(".json") or _OUTPUT_NAME.search(path))
+            is_source = CONFIGURATION.search(path) or not (path.endswith(".json") or _WRITTEN_NAME.search(path))
         else:
             is_source = is_code(os.path.join(top, path))
         if is_source and not holds_output(path.rpartition("/")[0]):

@@ -66,7 +66,15 @@ def test_the_digest_follows_the_code_and_its_settings_and_not_its_outputs_or_com
     write(project, dict.fromkeys((*outputs, "exp7/hparams.yaml", "exp7/model.pt", "notes.md"), "seed: 1"))
     assert take(project).code.digest == take(project, "python train.py --out result.json").code.digest == first
     seen = {first}
-    for name in ("helper.py", "config.yaml", "experiments/a.yml", "params.json", "assets/ant.xml", "go"):
+    for name in (
+        "helper.py",
+        "config.yaml",
+        "run.yaml",
+        "experiments/2031-01-02.yml",
+        "params.json",
+        "assets/ant.xml",
+        "go",
+    ):
         write(project, {name: "#!/bin/sh"})
         digest = take(project).code.digest
         assert digest not in seen, name
@@ -74,6 +82,12 @@ def test_the_digest_follows_the_code_and_its_settings_and_not_its_outputs_or_com
     (project / ".gitignore").write_text("runs\noutputs\nlogs\nexp7\n")
     commit(project)
     assert take(project).code.digest == digest
+
+
+def test_a_file_of_settings_or_arguments_that_the_command_names_is_source(project):
+    write(project, dict.fromkeys(("a.json", "args.txt", "hyper.txt", "b.json"), ""))
+    named = take(project, "python train.py --run-config a.json @args.txt --params=hyper.txt --log b.json").code.named
+    assert sorted(named) == ["a.json", "args.txt", "hyper.txt", "train.py"]
 
 
 def test_outside_git_the_source_is_kept_without_environments_or_secrets(tmp_path):
