@@ -71,7 +71,8 @@ def _commands() -> Iterator[str]:
 
 
 def _descriptions(section: type) -> dict[str, str]:
-    body = ast.parse(inspect.getsource(section)).body[0].body  # type: ignore[attr-defined]
+    ours = [kind for kind in reversed(section.__mro__) if kind.__module__.startswith("rlaunch")]
+    body = [line for kind in ours for line in ast.parse(inspect.getsource(kind)).body[0].body]  # type: ignore[attr-defined]
     return {
         ast.unparse(field.target): " ".join(text.value.value.split())
         for field, text in itertools.pairwise(body)
