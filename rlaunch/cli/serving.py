@@ -10,7 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +29,7 @@ from rlaunch.launch import plan, start
 from rlaunch.launch.runner_start import start_runner
 from rlaunch.launch.shutdown import ask_to_stop, stop_run
 from rlaunch.queue import control, submit, sweep
+from rlaunch.queue.sweep import SweepDir
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, replacing
 from rlaunch.runs.presence import is_queued
@@ -38,6 +41,7 @@ from rlaunch.targets.hosts import describe_own, locked
 from rlaunch.targets.target import Job, Report
 
 UNCLAIMED_SECONDS = 3600
+STOPS_AT_ONCE = 32
 _SAME_VERSION = "Install one version of rlaunch on both machines: `rlaunch doctor --host NAME` prints the command."
 
 Command = Callable[..., None]
@@ -179,21 +183,24 @@ def _inputs_of(request: requests.InputsOf) -> requests.Inputs:
     return requests.Inputs(sorted({name for one in profiles for name in one.send_environ}), sorted(parcels))
 
 
-def _stop_together(runs: list[RunDir], reason: str, kill_after: float | None = None) -> None:
-    """So that they save at the same time, and none starts from the queue in another's place."""
+def _stop_together(runs: list[RunDir], reason: str, kill_after: float | None, sweeps: Iterable[SweepDir] = ()) -> None:
+    """So that they save at the same time, and none starts in another's place. One's trouble holds up no other."""
     for run in sorted(runs, key=is_queued, reverse=True):
-        ask_to_stop(run, reason, kill_after=kill_after)
-    for run in runs:
-        stop_run(run, reason, kill_after=kill_after)
+        with suppress(UserError, OSError):  # `stop_run` meets it again
+            ask_to_stop(run, reason, kill_after=kill_after)
+    stops: list[Callable[[], None]] = [partial(control.stop, folder, kill_after) for folder in sweeps]
+    stops += [partial(stop_run, run, reason, kill_after=kill_after) for run in runs]
+    with ThreadPoolExecutor(STOPS_AT_ONCE) as pool:
+        for stop in [*map(pool.submit, stops)]:
+            stop.result()
 
 
 def _stop_all(request: requests.StopAll) -> list[RunStatus]:
-    live = [run for run in _runs_of(request.origin, request.names) if is_live(run)]
+    live, sweeps = [run for run in _runs_of(request.origin, request.names) if is_live(run)], []
     for folder in sweep.live_sweeps():
         with suppress(UserError):
-            if _is_from(request.origin, folder.read().cwd):
-                control.stop(folder, request.timeout)
-    _stop_together(live, "`rlaunch down` was run", request.timeout)
+            sweeps += [folder] * _is_from(request.origin, folder.read().cwd)
+    _stop_together(live, "`rlaunch down` was run", request.timeout, sweeps)
     return [read_status(run) for run in live]
 
 

@@ -52,9 +52,9 @@ class StandIns:
     def calls(self, name):
         return path.read_text().splitlines() if (path := self.folder / f"{name}.calls").exists() else []
 
-    def up(self, name="run", hold=False, **more):
-        profile = load.load_profile(self._cli.profile(job=SLEEP))
-        return start.up(start.Request(profile, "own", name, "slurm", **more), hold=hold).run
+    def up(self, name="run", hold=False, settings=None):
+        profile = load.load_profile(self._cli.profile(settings=settings, job=SLEEP))
+        return start.up(start.Request(profile, "own", name, "slurm"), hold=hold).run
 
 
 @pytest.fixture
@@ -175,6 +175,26 @@ def test_a_busy_controller_costs_neither_a_node_nor_the_requeue(slurm, monkeypat
     for _ in range(head.MAX_QUICK_EXITS + 1):
         runners.replace_missing({})
     assert keeper.record.lost_nodes == [] and not run.outcome.exists()
+
+
+def test_a_slow_save_does_not_cost_the_requeue(slurm, monkeypatch):
+    class SlowKeeper:
+        def __init__(self, run, pool, record):
+            self.record = record
+
+        def keep(self, signals):
+            self.record.working = True
+
+        def close(self):
+            eventually(lambda: slurm.calls("scontrol"))
+            slurm.write("state", "COMPLETING")
+
+    run = slurm.up(settings={"slurm": {"warning_seconds": 1}})
+    slurm.write("state", "RUNNING")
+    monkeypatch.setenv("SLURMD_NODENAME", "n1")
+    monkeypatch.setattr(head, "Keeper", SlowKeeper)
+    head._keep(run, run.job.read(), [head.signal.SIGUSR1])
+    assert slurm.calls("scontrol") == ["far requeue 7"] and not run.outcome.exists()
 
 
 def test_down_waits_for_a_save_however_long_it_takes(slurm, monkeypatch):

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.own_module import own_module_argv
+from rlaunch.common.signals import defer_stop_signals
 from rlaunch.config.schema import Profile
 from rlaunch.launch import plan
 from rlaunch.launch.executors.base import Executor
@@ -272,6 +273,7 @@ class SlurmExecutor(Executor):
         self, run: RunDir, manifest: Manifest, profile: Profile, environ: Mapping[str, str], ports: Sequence[int]
     ) -> None:
         """After `TryLater` it may be called again, and the run still gets one job."""
+        defer_stop_signals()  # or Ctrl-C during sbatch would leave a job that no run knows of
         if job_id := borrowed_job():
             _dependency(run)
             run.job.write(job := _own_allocation(job_id, label(manifest)))

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,10 +14,11 @@ from msgspec.structs import replace
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
+from rlaunch.config.stored import stored_profile
 from rlaunch.keeper import process_tree
 from rlaunch.keeper.keeper import Keeper
 from rlaunch.launch import notifier, start
-from rlaunch.launch.executors.slurm.executor import step_argv, step_environ
+from rlaunch.launch.executors.slurm.executor import step_argv, step_environ, warning_seconds
 from rlaunch.launch.executors.slurm.node import STALE_SECONDS, check_shared
 from rlaunch.machine.network import address_towards
 from rlaunch.runs import jobs
@@ -149,9 +151,19 @@ def _keep(run: RunDir, job: Job, signals: list[int]) -> None:
     keeper = Keeper(run, NodeRunners(run, job, record), record)
     keeper.keep(signals)
     record.interrupted = not run.outcome.exists()
+    if not (signals and record.interrupted):
+        keeper.close()
+        return
+    # A job that reaches its limit is not requeued. Asking just before then costs a slow save little of its time.
+    wanted = stored_profile(run).slurm
+    warning = wanted.warning_seconds or warning_seconds(wanted.time)
+    in_time = threading.Timer(max(warning - 15, warning / 2), _after_interruption, [run, job, keeper, signals[0]])
+    in_time.daemon = True
+    if signals[0] == signal.SIGUSR1:
+        in_time.start()
     keeper.close()
-    if signals and record.interrupted:
-        _after_interruption(run, job, keeper, signals[0])
+    in_time.cancel()
+    _after_interruption(run, job, keeper, signals[0])
 
 
 def main(path: str, run_id: str) -> None:
