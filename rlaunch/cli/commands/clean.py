@@ -89,7 +89,7 @@ def _whole(runs: list[RunDir], folders: list[sweep.SweepDir], is_filtered: bool)
 
 
 def _abandoned() -> list[Deletion]:
-    folders = private.abandoned([it.path for it in (*home.all_runs(), *sweep.all_sweeps())])
+    folders = private.abandoned([run.path for run in home.all_runs()] + [it.path for it in sweep.all_sweeps()])
     return [
         Deletion(place, f"the variables and hooks of {place}, which has gone", removal.size_of(it), partial(rmtree, it))
         for it, place in folders.items()
