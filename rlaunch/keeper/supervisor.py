@@ -192,8 +192,8 @@ class Supervisor:
 
     def _stop(self, find: Find) -> None:
         def limit() -> float | None:
-            ending = self.run.outcome.read() or self.run.keeper.read()
-            return ending.kill_after if ending else None
+            outcome = self.run.outcome.read()
+            return outcome.kill_after if outcome else None
 
         def report(activity: str) -> None:
             self.terminal.quit_debugger()
@@ -336,10 +336,9 @@ class Supervisor:
                 background = Background(find, self.process.argv)
             if background and not background.goes_on(exits):
                 return self._background_ending(background)
-            if background and background.trainers and record.program != (first := background.trainers[0]).identity:
-                record.program = first.identity
-                record.activity = f"waits for {first.name} (pid {first.pid}), which it left in the background"
-                self._save()
+            if background and background.trainers:
+                record.program = (first := background.trainers[0]).identity
+                self._report(f"waits for {first.name} (pid {first.pid}), which it left in the background")
             probe.update(exits)
             if ending := self._check(probe):
                 return ending
@@ -386,9 +385,9 @@ class Supervisor:
             shutil.rmtree(self._sockets, ignore_errors=True)
         record.ended = time.time()
         record.exit_code = code = self._exits[pid] if record.exit_code is None else record.exit_code
-        error = last_error(self.terminal.recent)
-        is_new = self._is_script and code == 1 and error.startswith("Traceback") and error != last_error(own_output)
-        line = error.rpartition("\n")[2][:200]
+        said = last_error(self.terminal.recent)
+        is_new = self._is_script and code == 1 and said.startswith("Traceback") and said != last_error(own_output)
+        line = said.rpartition("\n")[2][:200]
         record.stop_error = line if is_new and self._is_interrupted and not _EFFECT_OF_A_STOP.search(line) else None
         return ending or Ending(
             describe_exit(code), code != 0, KILL_STRIKE if had_started and code in _KILL_CODES else 1

@@ -204,7 +204,6 @@ class KeeperRecord(Struct):
     lost_nodes: list[str] = []
     interrupted: bool = False  # by Slurm, which may or may not start the job again
     seconds: float = 0  # since this launch's processes started
-    kill_after: float | None = None  # the time that is left for a save when Slurm has interrupted it
 
 
 class TmuxRecord(Struct, frozen=True):
