@@ -32,7 +32,8 @@ def _checked_cli(folder):
     sockets = tempfile.mkdtemp(prefix="rl-")  # short, since a socket's path is limited
     cli = Cli(folder, sockets)
     yield cli
-    cli.run("down", "--all", code=None)
+    if cli.leftovers(0) or any(cli.home.glob("runs/*/job.json")):
+        cli.run("down", "--all", code=None)
     left = cli.leftovers()
     described = [" ".join(process.info["cmdline"]) for process in left]
     for process in left:
