@@ -26,6 +26,7 @@ from rlaunch.machine.python import NoAnswerError, ask
 Settings = dict[str, Any]
 
 SLOW_STEP_SECONDS = 0.005  # from here on, replaying a step costs less than playing another
+BODY_JOINTS = 3  # so many continuous actions have to be coordinated
 STEPS, STEPS_TO_THRESHOLD, STEPS_WITH_REPLAY = 1_000_000, 5_000_000, 300_000
 REPLAY_BYTES, REPLAY_STEPS = 2**29, 500_000
 _ONLY_ACTIONS = {"sac": "box", "dqn": "discrete", "r2d2": "discrete"}
@@ -40,6 +41,7 @@ class Task(NamedTuple):
     has_grid: bool
     frame_bytes: int
     action_kind: str
+    actions: int
     summary: str
     reward_threshold: float | None
     episode_steps: int | None
@@ -74,7 +76,9 @@ def _encoder(task: Task) -> Settings:
 
 def _ppo(task: Task, steps: int | None) -> Settings:
     # A short budget gets short rollouts, so that it still has some sixty of them.
-    rollout = 64 if steps is None else next((n for n in (64, 32, 16) if steps >= 60 * 16 * n), 8)
+    is_body = task.action_kind == "box" and task.actions >= BODY_JOINTS and not task.picture
+    lengths = (128, 64, 32, 16) if is_body else (64, 32, 16)
+    rollout = next((length for length in lengths if steps is None or steps >= 60 * 16 * length), 8)
     agent = {"rollout": rollout, "gae_lambda": 0.9, "value_weight": 0.5, "normalise_advantages": True}
     ppo: Settings = {"epochs": 4, "minibatches": 4, "value_clip": None}
     optimizer = {"learning_rate": 3e-3, "half_rate_step": 500_000, "max_gradient_norm": 1}
@@ -84,6 +88,9 @@ def _ppo(task: Task, steps: int | None) -> Settings:
         optimizer = {"learning_rate": 2e-3, "max_gradient_norm": 5}
     elif task.has_grid:  # rewards are rare there, and standardising would magnify the critic's noise until one comes
         agent["normalise_advantages"] = False
+    elif is_body:  # a gait takes long to pay, and bold updates settle for standing still before one is found
+        agent |= {"gae_lambda": 0.95, "entropy_weight": 0.005}
+        ppo["separate_critic"], optimizer = True, {"learning_rate": 1e-3, "max_gradient_norm": 1}
     else:
         agent |= {"gamma": 0.985, "entropy_weight": 0 if task.action_kind == "box" else 0.003}
         ppo |= {"epochs": 5, "critic_lambda": 0.95, "separate_critic": True}

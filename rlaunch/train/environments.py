@@ -81,6 +81,7 @@ def describe(settings: dict[str, Any]) -> dict[str, Any]:
         "has_grid": any(part.kind == "grid" for part in parts),
         "frame_bytes": math.prod(spaces.shape) * (1 if spaces.is_image else 4) // (env.frames if picture else 1),
         "action_kind": spaces.action_kind,
+        "actions": spaces.actions,
         "summary": f"{seen}; {spaces.describe_actions()}",
         **{key: getattr(found, key) for key in ("reward_threshold", "episode_steps", "batch_multiple", "step_seconds")},
     }

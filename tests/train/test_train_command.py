@@ -68,6 +68,8 @@ def test_the_choice_follows_the_spaces_and_the_budget_and_lies_under_what_the_us
     assert (pendulum.steps, pendulum.agent.dense, pendulum.optimizer.learning_rate) == (chosen.STEPS, (7,), 0.5)
     assert profile_for("rlaunch/SparseMaze-v0").agent.convolutions != cart.agent.convolutions
     assert profile_for("CartPole-v1", text="agent: {memory: 8}").agent.name == "a3c", "a profile's own agent stays"
+    body, tuned = profile_for("Hopper-v5"), load.load_profile(load.locate("mujoco-ppo"))
+    assert (body.agent, body.optimizer) == (with_task_defaults(tuned).agent, tuned.optimizer)
     with pytest.raises(UserError, match=r"sac needs Box actions.*one of 2 actions"):
         profile_for("CartPole-v1", "agent.name=sac")
     slow = chosen.Task(**describe({"id": "Pendulum-v1"}))._replace(step_seconds=0.1)
