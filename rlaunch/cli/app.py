@@ -1,6 +1,5 @@
 """The `rlaunch` command."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Annotated
@@ -10,24 +9,25 @@ import typer
 from rlaunch.cli import options, output, routing, serving
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
-from rlaunch.runs import home, migrations
+from rlaunch.launch import notifier
+from rlaunch.runs import migrations
 from rlaunch.targets import requests
 
 # Each command's module in `rlaunch.cli.commands`, and its function there.
 COMMANDS = {
     "up": "up:up",
-    "train": "train:train",
-    "run": "run:run",
+    "train": "up:train",
+    "run": "up:run",
     "attach": "attach:attach",
     "status": "status:status",
     "top": "top:top",
-    "logs": "logs:logs",
-    "label": "label:label",
+    "logs": "status:logs",
+    "label": "status:label",
     "doctor": "doctor:doctor",
     "down": "down:down",
     "wait": "wait:wait",
     "resume": "resume:resume",
-    "rerun": "rerun:rerun",
+    "rerun": "resume:rerun",
     "restart": "processes:restart",
     "stop": "processes:stop",
     "scale": "processes:scale",
@@ -40,11 +40,11 @@ COMMANDS = {
     "curves": "compare:curves",
     "sweep": "sweep:sweep",
     "queue": "queue:queue",
-    "fetch": "fetch:fetch",
-    "hosts": "hosts:hosts",
+    "fetch": "hosts:fetch",
+    "hosts": "hosts:list_hosts",
     "profile": "doctor:profile",
     "profiles": "profiles:profiles",
-    "import": "import_file:import_file",
+    "import": "profiles:import_file",
 }
 
 
@@ -100,10 +100,7 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 def main() -> None:
     output.guard_streams()
     migrations.upgrade_home()
-    if os.path.exists(home.home() / "notify"):
-        from rlaunch.launch.notifier import revive
-
-        revive()
+    notifier.revive()
     try:
         # Only the command that was asked for is imported, since some need heavy libraries.
         word = sys.argv[1] if sys.argv[1:] else ""

@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from rlaunch.config import document
+from rlaunch.config.load import Override, available, flag_overrides, parse_assignment
 from rlaunch.runs import home
-
-if TYPE_CHECKING:
-    from rlaunch.config.load import Override
 
 
 def complete_run(incomplete: str) -> list[str]:
@@ -19,7 +18,6 @@ def complete_run(incomplete: str) -> list[str]:
 
 
 def complete_profile(incomplete: str) -> list[str]:
-    from rlaunch.config.load import available
 
     return [name for name in available() if name.startswith(incomplete)]
 
@@ -85,9 +83,8 @@ Metric = Annotated[
 Greedy = Annotated[bool, typer.Option("--greedy", help="Always take the likeliest action.")]
 
 
-def overrides(settings: list[str] | None, **flags: object) -> list["Override"]:
+def overrides(settings: list[str] | None, **flags: object) -> list[Override]:
     """Flags named after their profile keys, and then each --set."""
-    from rlaunch.config.load import flag_overrides, parse_assignment
 
     keys = {"env_id": "env.id", "on_end": "notify.on_end"}
     by_flag = {f"--{name.replace('_', '-')}": (keys.get(name, name), value) for name, value in flags.items()}
@@ -113,9 +110,7 @@ class RunFlags:
     gpus_per_node: GpusPerNode = None
     slurm_options: SlurmOptions = None
 
-    def slurm_overrides(self) -> list["Override"]:
-        from rlaunch.config import document
-        from rlaunch.config.load import Override, flag_overrides
+    def slurm_overrides(self) -> list[Override]:
 
         values = {"nodes": self.nodes, "partition": self.partition, "account": self.account}
         values |= {"time": self.job_time, "gpus_per_node": self.gpus_per_node}
@@ -123,7 +118,7 @@ class RunFlags:
         listed = Override("slurm.options", document.from_value(self.slurm_options, "--slurm-option"), "--slurm-option")
         return [*named, listed] if self.slurm_options else named
 
-    def overrides(self, **more: object) -> list["Override"]:
+    def overrides(self, **more: object) -> list[Override]:
         """`more` are the command's own flags, named after their profile keys."""
         names = ("workers", "steps", "time_limit", "gpus", "cpus", "python", "on_end")
         own = {name: getattr(self, name) for name in names}

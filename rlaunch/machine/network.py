@@ -2,6 +2,8 @@
 
 import socket
 
+import psutil
+
 
 def address_towards(host: str) -> str:
     """Not by our own name, which Debian resolves to loopback."""
@@ -11,7 +13,6 @@ def address_towards(host: str) -> str:
 
 
 def interface_towards(host: str) -> str:
-    import psutil
 
     own = address_towards(host)
     return next(name for name, addresses in psutil.net_if_addrs().items() if own in (a.address for a in addresses))

@@ -139,7 +139,7 @@ class RunDir:
 
     def supervisor_heartbeat(self, name: str) -> Path:
         """A file that the process's supervisor keeps touching."""
-        return self._state / f"{name}.supervisor.pulse"
+        return self._state / f"{name}.supervisor.heartbeat"
 
     def visits(self, name: str) -> Record[Visits]:
         return Record(self.path / f"visits-{name}.json", Visits)
