@@ -26,7 +26,8 @@ MIN_HEALTH_CHECK_SECONDS = 5
 # What a script starts beside its trainers. These never end by themselves.
 SERVICES = {
     "Xvfb", "Xorg", "dbus-daemon", "dbus-launch", "ssh-agent", "gpg-agent", "tensorboard", "tensorboard.main",
-    "redis-server", "wandb-core", "nvidia-smi", "htop", "top", "nvtop", "watch", "tail", "tee", "tmux", "screen",
+    "redis-server", "wandb-core", "nvidia-smi", "htop", "top", "nvtop", "watch", "tail", "tee", "tmux", "tmux:",
+    "screen", "SCREEN",
 }  # fmt: skip
 # Another native program, or a leaked worker, is taken for such a service once it has used no CPU for this long.
 IDLE_SERVICE_SECONDS = 600
@@ -189,12 +190,14 @@ class Background:
         # A terminal multiplexer's children may be trainers. Another service's are part of it.
         parts = {pid for pid, one in left.items() if one.parent in services and not left[one.parent].is_wrapper}
         self._known = {pid: one for pid, one in left.items() if pid not in services | parts}
-        self.trainers = [one for one in self._known.values() if not one.is_shell]
+        self.trainers = sorted((it for it in self._known.values() if not it.is_shell), key=lambda it: it.is_wrapper)
         cpu = _cpu_seconds([one.identity for one in self._known.values()])
         if self.trainers:
             self._empty.observe(object())
             return self._idle.observe(cpu) < IDLE_SERVICE_SECONDS or any(map(self._may_be_waiting, self.trainers))
-        return bool(self._known) and self._empty.observe(cpu) < IDLE_SHELL_SECONDS
+        # A pane that has not reached its command yet still looks like tmux.
+        may_start_one = bool(self._known) or any(one.is_wrapper for one in left.values())
+        return may_start_one and self._empty.observe(cpu) < IDLE_SHELL_SECONDS
 
     def _may_be_waiting(self, one: Snapshot) -> bool:
         """A script may sleep, or wait for a peer, for any time."""
@@ -203,7 +206,7 @@ class Background:
 
     @staticmethod
     def _is_service(one: Snapshot) -> bool:
-        names = [os.path.basename(word) for word in one.words[:3]]
+        names = [os.path.basename(word).partition(" ")[0] for word in one.words[:3]]
         is_python = bool(names) and names[0].startswith("python")
         programs = names[:1] + ([name for name in names[1:] if not name.startswith("-")][:1] if is_python else [])
-        return one.is_wrapper or not SERVICES.isdisjoint(programs)
+        return not SERVICES.isdisjoint(programs)

@@ -24,7 +24,7 @@ def test_trainers_that_a_script_leaves_in_the_background_are_the_run(cli):
     scripts = {
         "nohup": "tail -f /dev/null & echo $! > service; nohup python t.py nohup 0 > log 2>&1 &",
         "tmux": "tmux new -d '{python} t.py tmux 0; exec sh'",
-        "crash": "python t.py good 0 & python t.py bad 3 &",
+        "crash": "uv run --offline --no-project --no-cache --python {python} t.py good 0 & python t.py bad 3 &",
     }
     for name, script in scripts.items():
         cli.up(cli.profile(job=["bash", "-c", script]), name=name)
