@@ -16,7 +16,7 @@ import psutil
 
 from rlaunch.keeper.process_tree import find_programs
 from rlaunch.runs import home
-from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.liveness import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 

@@ -12,7 +12,7 @@ import psutil
 from common import private_home, processes_of, rlaunch, up
 
 from rlaunch.runs.checkpoints import is_sound
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status
 

@@ -16,7 +16,7 @@ from common import private_home, rlaunch, up
 
 from rlaunch.launch.runner_start import QueueFolder
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live, read_status
 

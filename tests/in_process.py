@@ -4,7 +4,7 @@ import msgspec
 
 from rlaunch.config import document, load
 from rlaunch.config.agent_keys import with_task_defaults
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
 

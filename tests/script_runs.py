@@ -11,7 +11,7 @@ from rlaunch.config import load
 from rlaunch.config.command import command_profile
 from rlaunch.config.stored import store_profile
 from rlaunch.curves.follower import ScriptFollower
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
 

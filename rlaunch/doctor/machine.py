@@ -27,8 +27,8 @@ from rlaunch.launch.memory import GIB, MIB
 from rlaunch.machine import gpus, ports
 from rlaunch.machine.cores import parse_cores, usable_core_count
 from rlaunch.machine.python import NoAnswerError, ask, describe
+from rlaunch.runs.liveness import RUN_MARK
 from rlaunch.runs.logs import MAX_LOG_BYTES
-from rlaunch.runs.marks import RUN_MARK
 from rlaunch.runs.records import Process
 
 MIN_TMUX = (2, 7)

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rlaunch.runs.files import try_lock
-from rlaunch.runs.identity import FROZEN_SECONDS, Stillness, last_beat
-from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.liveness import FROZEN_SECONDS, KEEPER_MARK, Stillness, last_beat
 from rlaunch.runs.rundir import RunDir
 
 

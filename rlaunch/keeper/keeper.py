@@ -19,8 +19,7 @@ from rlaunch.launch.executors import executor_for
 from rlaunch.launch.snapshot.tracking import CodeTracker
 from rlaunch.machine import ports
 from rlaunch.runs.files import is_disk_full
-from rlaunch.runs.identity import Identity, Stillness, beating
-from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, Identity, Stillness, beating
 from rlaunch.runs.records import END_STATES, Cause, KeeperRecord, ProcessRecord
 from rlaunch.runs.rollback import undo_failed_resume
 from rlaunch.runs.rundir import RunDir

@@ -23,8 +23,7 @@ from rlaunch.keeper.guard import KeeperCommand, start_keeper
 from rlaunch.keeper.supervisor import HANDLED_SIGNALS, BecameProgram, fork_supervisor, set_title
 from rlaunch.keeper.terminal import Pane
 from rlaunch.machine.python import module_argv
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, Identity
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
 

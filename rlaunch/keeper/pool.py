@@ -14,7 +14,7 @@ from rlaunch.keeper import process_tree
 from rlaunch.keeper.loader import start_supervisors
 from rlaunch.keeper.stopping import OrderlyStop
 from rlaunch.keeper.terminal import Pane
-from rlaunch.runs.identity import FROZEN_SECONDS, Identity, Stillness, last_beat, wait_while
+from rlaunch.runs.liveness import FROZEN_SECONDS, Identity, Stillness, last_beat, wait_while
 from rlaunch.runs.logs import LogReader, last_error
 from rlaunch.runs.records import ProcessRecord, TmuxRecord
 from rlaunch.runs.rundir import RunDir

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, RUN_MARK, Identity
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -13,7 +13,7 @@ from rlaunch.keeper import process_tree
 from rlaunch.keeper.stopping import Snapshot
 from rlaunch.keeper.terminal import Terminal
 from rlaunch.machine.ports import has_listener
-from rlaunch.runs.identity import Identity, Stillness, last_beat
+from rlaunch.runs.liveness import Identity, Stillness, last_beat
 from rlaunch.runs.records import Health, Process, Readiness
 from rlaunch.runs.rundir import RunDir
 

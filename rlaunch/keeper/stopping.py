@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from rlaunch.keeper import process_tree
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "ash", "csh", "tcsh", "fish"}
 # These only wait too, though not in a system call that shows it.

@@ -25,9 +25,8 @@ from rlaunch.keeper.terminal import CTRL_C, ENTER, Pane, Terminal
 from rlaunch.launch.snapshot.tracking import note_restart
 from rlaunch.machine.gpus import MASK
 from rlaunch.runs.files import try_lock
-from rlaunch.runs.identity import Identity, beat, beating
+from rlaunch.runs.liveness import RUN_MARK, Identity, beat, beating
 from rlaunch.runs.logs import last_error
-from rlaunch.runs.marks import RUN_MARK
 from rlaunch.runs.records import END_STATES, Process, ProcessRecord, ProcessState, Request
 from rlaunch.runs.rundir import RunDir
 

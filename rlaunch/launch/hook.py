@@ -15,7 +15,7 @@ from typing import IO, Any
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.keeper import process_tree
 from rlaunch.machine.python import module_argv
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 
 KILL_GRACE_SECONDS = 2.0
 

@@ -27,8 +27,7 @@ from rlaunch.launch.runner_start import QueueFolder, start_runner
 from rlaunch.machine.python import module_argv
 from rlaunch.runs import home
 from rlaunch.runs.files import Record
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, Identity
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import RunStatus, read_status

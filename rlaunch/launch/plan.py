@@ -16,7 +16,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rlaunch.common.errors import UserError
-from rlaunch.common.own_module import own_module_argv
 from rlaunch.config import placeholders
 from rlaunch.config.agent_keys import with_task_defaults
 from rlaunch.config.schema import ProcessSettings, Profile
@@ -29,8 +28,8 @@ from rlaunch.launch.snapshot.listing import folder_with
 from rlaunch.machine import gpus
 from rlaunch.machine.conda import with_conda
 from rlaunch.machine.cores import parse_cores, usable_core_count
-from rlaunch.machine.python import POST_MORTEM, activated, choose_python, describe
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.machine.python import POST_MORTEM, activated, choose_python, describe, own_module_argv
+from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Manifest, Process, Readiness
 from rlaunch.runs.rundir import RunDir
 

@@ -10,11 +10,10 @@ from functools import cache
 from pathlib import Path
 
 from rlaunch.common.errors import TryLater, UserError
-from rlaunch.common.own_module import own_module_argv
+from rlaunch.machine.python import own_module_argv
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
-from rlaunch.runs.identity import Identity, is_alive
-from rlaunch.runs.marks import KEEPER_MARK, PROCESS_MARK, RUN_MARK
+from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, RUN_MARK, Identity, is_alive
 
 JOB_VARIABLE = "SLURM_JOB_ID"
 LOCK_SECONDS = 120

@@ -11,7 +11,7 @@ from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
 from rlaunch.launch.snapshot import working_copy
 from rlaunch.runs.files import try_lock
-from rlaunch.runs.identity import wait_while
+from rlaunch.runs.liveness import wait_while
 from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_elsewhere, is_live, read_status

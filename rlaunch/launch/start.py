@@ -30,7 +30,7 @@ from rlaunch.machine.ports import Ports
 from rlaunch.machine.python import describe
 from rlaunch.runs import home
 from rlaunch.runs.files import try_lock
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.presence import is_queued
 from rlaunch.runs.records import Launch, Manifest, Member, Mode, Node, Process, Progress
 from rlaunch.runs.rollback import undo_failed_resume

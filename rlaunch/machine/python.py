@@ -165,3 +165,8 @@ def describe(python: str, environ: Mapping[str, str], cwd: str | None = None) ->
             f"{python} does not run as Python 3.6 or later ({error.lines[-1].rstrip('.')}). "
             f"Try `{python} -V`, or choose another --python."
         ) from None
+
+
+def own_module_argv(module: str, *arguments: str) -> list[str]:
+    """Runs one of rlaunch's modules in this interpreter."""
+    return [sys.executable, "-P", "-m", module, *arguments]

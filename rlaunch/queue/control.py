@@ -35,7 +35,7 @@ from rlaunch.queue.room import Needs, caller_environ_of, is_waiting, needs_of, t
 from rlaunch.queue.search import require_optuna
 from rlaunch.queue.sweep import Attempt, Hosts, Sweep, SweepDir, read_sweep_status
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Cause, Mode
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live

@@ -15,7 +15,7 @@ from rlaunch.queue.line import Reservation, require_space
 from rlaunch.queue.room import Needs, is_waiting, needs_of
 from rlaunch.queue.sweep import SweepDir, state_of
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity, is_alive
+from rlaunch.runs.liveness import Identity, is_alive
 from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live

@@ -21,7 +21,7 @@ from rlaunch.machine.cores import usable_core_count
 from rlaunch.queue.room import Claim, Needs, Room, is_waiting, live_claims
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, is_disk_full
-from rlaunch.runs.identity import Identity, last_beat, wait_while
+from rlaunch.runs.liveness import Identity, last_beat, wait_while
 from rlaunch.runs.presence import is_queued
 from rlaunch.runs.rundir import RESERVE_BYTES, RunDir
 

@@ -23,8 +23,7 @@ from rlaunch.machine import gpus
 from rlaunch.machine.cores import memory_limits, parse_cores, split_list
 from rlaunch.runs import home
 from rlaunch.runs.files import Record, try_lock
-from rlaunch.runs.identity import Identity
-from rlaunch.runs.marks import RUN_MARK
+from rlaunch.runs.liveness import RUN_MARK, Identity
 from rlaunch.runs.presence import is_queued, presence_of
 from rlaunch.runs.rundir import RunDir
 

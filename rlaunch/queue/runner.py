@@ -25,7 +25,7 @@ from rlaunch.queue.line import Entry, Line, Queue, Reservation, turns
 from rlaunch.queue.room import is_waiting
 from rlaunch.queue.sweep import SweepDir
 from rlaunch.runs import home
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.rundir import RunDir
 
 # A change to the line, or the end of a run, is seen within this time. Any other, such as a GPU that someone frees,

@@ -17,7 +17,7 @@ from typing import Any
 from rlaunch.envs.families import built_in_family
 from rlaunch.runs import private
 from rlaunch.runs.files import Record, try_lock
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 HOME_FORMAT = 2
 

@@ -4,7 +4,7 @@ import socket
 import time
 
 from rlaunch.runs import jobs
-from rlaunch.runs.identity import is_alive, last_beat, wait_while
+from rlaunch.runs.liveness import is_alive, last_beat, wait_while
 from rlaunch.runs.records import END_STATES, Job, Manifest, ProcessRecord
 from rlaunch.runs.rundir import RunDir
 

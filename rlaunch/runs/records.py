@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 RUN_FORMAT = 2
 

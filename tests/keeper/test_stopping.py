@@ -9,7 +9,7 @@ import pytest
 from harness import SLEEP, eventually, python
 
 from rlaunch.keeper.stopping import Activity
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 # Prints while it saves, which needs its terminal or pipe, and notes which signals came.
 TRAINER = """

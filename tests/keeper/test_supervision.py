@@ -10,7 +10,7 @@ import psutil
 import pytest
 from harness import RLAUNCH, SLEEP, eventually, is_running, python
 
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.logs import MAX_LOG_BYTES
 from rlaunch.runs.records import RUN_FORMAT
 

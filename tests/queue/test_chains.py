@@ -7,7 +7,7 @@ import psutil
 from harness import eventually
 
 from rlaunch.runs.files import Record
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 NOHUP = ("--mode", "nohup")
 

@@ -8,7 +8,7 @@ import psutil
 from harness import REPOSITORY, eventually
 
 from rlaunch.runs.files import Record
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 NOHUP = ("--mode", "nohup")
 UNTIL_TOLD = ["sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES" > mask-$0; until [ -e go ]; do sleep 0.1; done', "{run_name}"]

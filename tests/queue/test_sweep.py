@@ -10,7 +10,7 @@ from harness import REPOSITORY, RLAUNCH, SLEEP, eventually, python
 
 from rlaunch.curves.reading import Curves
 from rlaunch.runs.files import Record
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 
 EXAMPLES = REPOSITORY / "examples"
 PATTERN = r"(?P<step>\d+) (?P<value>\d+)"

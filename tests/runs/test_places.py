@@ -16,7 +16,7 @@ from harness import SLEEP, TESTS, is_running
 from msgspec.structs import replace
 
 from rlaunch.runs.files import Record, try_lock
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import KeeperRecord
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.trust import is_trusted

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from ssh_hosts import lab as lab
 
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Launch, Manifest
 from rlaunch.runs.rundir import RunDir
 from rlaunch.targets import requests

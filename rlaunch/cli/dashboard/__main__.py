@@ -11,7 +11,7 @@ from rlaunch.cli.dashboard.app import REFRESH_SECONDS, Dashboard, RunPage, in_th
 from rlaunch.cli.subject import Subject
 from rlaunch.common.errors import RunError
 from rlaunch.launch.executors.tmux_layout import Overview
-from rlaunch.runs.marks import KEEPER_MARK
+from rlaunch.runs.liveness import KEEPER_MARK
 from rlaunch.runs.rundir import RunDir
 
 

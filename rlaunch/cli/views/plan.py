@@ -10,7 +10,7 @@ from rlaunch.curves.discovery import without_hook
 from rlaunch.launch.executors import executor_for
 from rlaunch.launch.plan import THREAD_VARIABLES, caller_environ
 from rlaunch.launch.start import HIDDEN, Planned
-from rlaunch.runs.marks import PROCESS_MARK, RUN_MARK
+from rlaunch.runs.liveness import PROCESS_MARK, RUN_MARK
 from rlaunch.runs.records import Process
 
 MAX_ANNOUNCED = 2

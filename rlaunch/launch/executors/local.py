@@ -13,10 +13,10 @@ from rlaunch.config.schema import Profile
 from rlaunch.keeper import process_tree
 from rlaunch.keeper.guard import KeeperCommand, start_keeper
 from rlaunch.keeper.pool import close_tmux, stop_processes
-from rlaunch.launch.executors.base import Executor
+from rlaunch.launch.executors import Executor
 from rlaunch.launch.memory import replay_shortage
 from rlaunch.runs.files import try_lock
-from rlaunch.runs.identity import FROZEN_SECONDS, Identity, wait_while
+from rlaunch.runs.liveness import FROZEN_SECONDS, Identity, wait_while
 from rlaunch.runs.records import Manifest
 from rlaunch.runs.rundir import RunDir
 

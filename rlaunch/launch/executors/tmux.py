@@ -25,7 +25,7 @@ from rlaunch.keeper.pool import PaneError, SupervisorPool, close_tmux
 from rlaunch.keeper.terminal import Pane
 from rlaunch.launch.executors.local import LocalExecutor
 from rlaunch.runs.home import tidy_name
-from rlaunch.runs.identity import Identity, beat
+from rlaunch.runs.liveness import Identity, beat
 from rlaunch.runs.records import ProcessRecord, TmuxRecord
 from rlaunch.runs.rundir import RunDir
 

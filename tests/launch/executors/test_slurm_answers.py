@@ -14,8 +14,8 @@ from rlaunch.config import load
 from rlaunch.launch import start
 from rlaunch.launch.executors.slurm import executor, head, node
 from rlaunch.runs import jobs, private
-from rlaunch.runs.identity import Identity
 from rlaunch.runs.jobs import SlurmJob
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Job, KeeperRecord
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import read_status

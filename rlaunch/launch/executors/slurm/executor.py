@@ -15,15 +15,15 @@ from functools import cache
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, TryLater, UserError
-from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import defer_stop_signals
 from rlaunch.config.schema import Profile
 from rlaunch.launch import plan
-from rlaunch.launch.executors.base import Executor
+from rlaunch.launch.executors import Executor
 from rlaunch.machine.gpus import MASK
+from rlaunch.machine.python import own_module_argv
 from rlaunch.runs import jobs, private
-from rlaunch.runs.identity import Identity, wait_while
 from rlaunch.runs.jobs import SlurmJob
+from rlaunch.runs.liveness import Identity, wait_while
 from rlaunch.runs.records import END_STATES, Job, Manifest, Node
 from rlaunch.runs.rundir import RunDir
 from rlaunch.runs.status import is_live

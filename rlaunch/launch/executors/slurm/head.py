@@ -12,7 +12,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rlaunch.common.errors import RunError, TryLater, UserError
-from rlaunch.common.own_module import own_module_argv
 from rlaunch.common.signals import STOP_SIGNALS, catch_signals
 from rlaunch.config.stored import stored_profile
 from rlaunch.keeper import process_tree
@@ -21,9 +20,10 @@ from rlaunch.launch import notifier, start
 from rlaunch.launch.executors.slurm.executor import step_argv, step_environ, warning_seconds
 from rlaunch.launch.executors.slurm.node import STALE_SECONDS, check_shared
 from rlaunch.machine.network import address_towards
+from rlaunch.machine.python import own_module_argv
 from rlaunch.runs import jobs
-from rlaunch.runs.identity import Identity, Stillness, last_beat
 from rlaunch.runs.jobs import SlurmJob
+from rlaunch.runs.liveness import Identity, Stillness, last_beat
 from rlaunch.runs.logs import LogReader, last_error
 from rlaunch.runs.records import Cause, Job, KeeperRecord, Node, ProcessRecord
 from rlaunch.runs.rundir import RunDir

@@ -18,7 +18,7 @@ from rlaunch.keeper.supervisor import Placement, fork_supervisor
 from rlaunch.launch.executors.slurm.executor import outside_job
 from rlaunch.machine.gpus import MASK, masked_gpus
 from rlaunch.runs import private
-from rlaunch.runs.identity import Identity
+from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Member, Node, Process
 from rlaunch.runs.rundir import RunDir
 

@@ -15,6 +15,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+# Variables by which a run's processes are found, wherever they move.
+# On every program, and so on all that it starts: the run's id and the process's name.
+RUN_MARK = "RLAUNCH_RUN_ID"
+PROCESS_MARK = "RLAUNCH_PROCESS"
+# On the keeper, the tmux server and the supervisors: the run's directory.
+KEEPER_MARK = "RLAUNCH_KEEPS"
+
 # A process whose heartbeat has stood still for this long is frozen.
 FROZEN_SECONDS = 15.0
 
