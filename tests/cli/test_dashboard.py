@@ -43,9 +43,11 @@ def test_runs_are_filtered_opened_and_compared(swept, pane):
     assert "seed=1" not in terminal.shows("2 of 4 runs", "s-1", "s-2")
     terminal.type("s")
     terminal.shows("sweep s: 4 runs", "return of 4 runs, with s-4 in bold")
+    terminal.type("Down")  # s-4 is flat, and may hide the other flat curve whole
+    terminal.shows("with s-3 in bold")
 
     def colours_of_curves():
-        return set(re.findall(r"\x1b\[(3\d)m[⠁-⣿]", terminal.screen("-e")))
+        return set(re.findall(r"\x1b\[(3\d)m(?:\x1b\[4\dm)? *[⠁-⣿]", terminal.screen("-e")))
 
     eventually(lambda: len(colours_of_curves()) == 2)  # one for each learning rate
     terminal.type("Escape")
