@@ -47,7 +47,7 @@ def test_runs_are_filtered_opened_and_compared(swept, pane):
     terminal.shows("with s-3 in bold")
 
     def colours_of_curves():
-        return set(re.findall(r"\x1b\[(3\d)m(?:\x1b\[4\dm)? *[⠁-⣿]", terminal.screen("-e")))
+        return set(re.findall(r"\x1b\[(3[0-7])m(?:\x1b\[4\dm)? *[⠁-⣿]", terminal.screen("-e")))
 
     eventually(lambda: len(colours_of_curves()) == 2)  # one for each learning rate
     terminal.type("Escape")
