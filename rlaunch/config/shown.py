@@ -23,7 +23,7 @@ SHOWN = {
     "pendulum-ppo": "It reached -200 within 81,000 steps, on three seeds of three.",
     "pong-a3c": "It reached +18 on five seeds of five, two of them tuned on, in a median of 0.76M steps.",
     "pong-a3c-classic": NOT_SHOWN,
-    "pong-feudal": "It reached +18 on three seeds of three, in a median of 0.93M steps.",
+    "pong-feudal": "It reached +18 on three seeds, in a median of 0.93M steps. A fourth had +13.6 at 2M.",
     "pong-r2d2": "It reached +18 in 0.69M steps (one run).",
     "pong-r2d2-paper": NOT_SHOWN,
     "pong-vtrace": "It reached +18 within 0.9M steps, on two seeds of two.",
