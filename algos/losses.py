@@ -91,7 +91,9 @@ def entropy(log_policy: Tensor) -> Tensor:
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
     """PPO's -min(ratio A, clip(ratio, 1 - e, 1 + e) A) (Schulman et al. 2017, equation 7)."""
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+    # Where the clipped term is the smaller, it has no gradient. Saying so halves the calls of the backward pass.
+    free, clipped = ratio * advantage, ratio.detach().clamp(1 - clip, 1 + clip) * advantage
+    return -torch.where(clipped < free, clipped, free).mean()
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:

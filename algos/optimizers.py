@@ -3,8 +3,9 @@
 Not torch.optim: importing it costs each process a second and a hundred megabytes, and it has no SOAP.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,21 +63,17 @@ def _eigenvectors(matrix: Tensor) -> Tensor | None:
 
 
 class _Matrix:
-    """One weight matrix within the flat vector, with its gradient's covariance along each side."""
+    """One weight matrix within SOAP's working vector, with its gradient's covariance along each side."""
 
-    def __init__(self, offset: int, rows: int, columns: int, device: torch.device) -> None:
-        self._span, self._shape = slice(offset, offset + rows * columns), (rows, columns)
-        sides = [side for side in (0, 1) if 1 < self._shape[side] <= MAX_ROTATED_SIDE]
-        self.bases = {side: torch.eye(self._shape[side], device=device) for side in sides}
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._between = values, torch.empty_like(values)
+        sides = [side for side in (0, 1) if 1 < values.shape[side] <= MAX_ROTATED_SIDE]
+        self.bases = {side: torch.eye(values.shape[side], device=values.device) for side in sides}
         self.covariances = {side: torch.zeros_like(basis) for side, basis in self.bases.items()}
 
-    def view(self, flat: Tensor) -> Tensor:
-        return flat[self._span].view(self._shape)
-
-    def observe(self, flat_gradient: Tensor) -> None:
-        gradient = self.view(flat_gradient)
+    def observe(self) -> None:
         for side, covariance in self.covariances.items():
-            factor = gradient.T if side else gradient
+            factor = self._values.T if side else self._values
             covariance.addmm_(factor, factor.T, beta=COVARIANCE_DECAY, alpha=1 - COVARIANCE_DECAY)
 
     def refresh(self) -> None:
@@ -88,12 +85,15 @@ class _Matrix:
             if (basis := _eigenvectors(scaled)) is not None:  # the last basis still serves
                 self.bases[side].copy_(basis)
 
-    def rotate(self, flat: Tensor, back: bool) -> None:
-        result = target = self.view(flat)
+    def rotation(self, back: bool) -> Iterator[Callable[[], object]]:
+        """The calls that rotate the values in place. They are made once, since views cost more than small products."""
+        source, target = self._values, self._between
         for side, basis in self.bases.items():
             turn = basis.T if back else basis
-            result = result @ turn if side else turn.T @ result
-        target.copy_(result)
+            yield partial(torch.mm, *((source, turn) if side else (turn.T, source)), out=target)
+            source, target = target, source
+        if source is not self._values:
+            yield partial(self._values.copy_, source)
 
 
 class Soap(Adam):
@@ -104,28 +104,32 @@ class Soap(Adam):
 
     def __init__(self, weights: Tensor, settings: OptimizerSettings, shapes: Sequence[torch.Size]) -> None:
         super().__init__(weights, settings)
-        self._matrices, offset = [], 0
-        for shape in shapes:
-            if len(shape) > 1:
-                self._matrices.append(_Matrix(offset, shape[0], shape.numel() // shape[0], weights.device))
-            offset += shape.numel()
+        self._work = torch.empty_like(weights)
+        parts = zip(self._work.split([shape.numel() for shape in shapes]), shapes, strict=True)
+        self._matrices = [_Matrix(part.view(shape[0], -1)) for part, shape in parts if len(shape) > 1]
+        self._rotations = [
+            [call for matrix in self._matrices for call in matrix.rotation(back)] for back in (False, True)
+        ]
 
-    def _rotate(self, flat: Tensor, back: bool = False) -> Tensor:
-        for matrix in self._matrices:
-            matrix.rotate(flat, back)
-        return flat
+    def _rotated(self, flat: Tensor, back: bool = False) -> Tensor:
+        """The result holds until the next call."""
+        self._work.copy_(flat)
+        for call in self._rotations[back]:
+            call()
+        return self._work
 
     def _direction(self, gradient: Tensor) -> Tensor:
         if self.age % COVARIANCE_EVERY == 0 or self.age < WARM_UP_UPDATES:
+            self._work.copy_(gradient)
             for matrix in self._matrices:
-                matrix.observe(gradient)
+                matrix.observe()
         if self.age % REFRESH_EVERY == 0 or self.age in EARLY_REFRESHES:
-            self._rotate(self.mean, back=True)
+            mean = self._rotated(self.mean, back=True)
             for matrix in self._matrices:
                 matrix.refresh()
-            self._rotate(self.mean)
-        direction = super()._direction(self._rotate(gradient.clone()))
-        return self._rotate(direction, back=True).mul_(min(1.0, self.age / WARM_UP_UPDATES))
+            self.mean.copy_(self._rotated(mean))
+        direction = super()._direction(self._rotated(gradient))
+        return self._rotated(direction, back=True).mul_(min(1.0, self.age / WARM_UP_UPDATES))
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = super().tensors()

@@ -2,6 +2,8 @@
 
 The critics, the actor and the temperature have one loss, in which each part reaches only its own weights. So one
 optimizer and one backward pass serve all three. Only the critics train the encoder, as in DrQ.
+
+A replayed sequence has `agent.rollout` steps, and each step's target sums the rewards up to the sequence's end.
 """
 
 import copy
@@ -12,6 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from rlaunch.algos import losses
 from rlaunch.algos.agent import ReplayAgent
 from rlaunch.algos.distributions import SquashedGaussian
 from rlaunch.algos.networks import Encoder, dense_layers, move_towards, orthogonal
@@ -21,6 +24,7 @@ from rlaunch.common.errors import UserError
 from rlaunch.envs.base import Spaces
 
 LOG_STD_RANGE = (-5, 1)
+ACTOR_RATE = 0.25
 
 
 def _network(inputs: int, outputs: int, settings: AgentSettings) -> nn.Sequential:
@@ -49,6 +53,10 @@ class SAC(ReplayAgent):
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.sac.temperature)))
 
+    def relative_rate(self, parameter: str) -> float:
+        """A quick actor exploits the critics' errors before they are corrected."""
+        return ACTOR_RATE if parameter.startswith("actor.") else 1.0
+
     def policy(self, features: Tensor) -> Tensor:
         means, log_stds = self.actor(features).chunk(2, -1)
         return torch.cat([means, log_stds.clamp(*LOG_STD_RANGE)], -1)
@@ -56,21 +64,29 @@ class SAC(ReplayAgent):
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         return self.policy(self.encoder(observations[None])[0]), state
 
+    @torch.no_grad()
+    def _soft_values(self, observations: Tensor) -> Tensor:
+        """`[N]`, by the target critics: the paper's equation 3."""
+        features = self.encoder(observations[None])[0]
+        actions, log_probabilities = self.gaussian.rsample(self.policy(features))
+        return self.targets(features, actions).amin(-1) - self.log_temperature.exp() * log_probabilities
+
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         settings, temperature = self.settings, self.log_temperature.detach().exp()
-        with torch.no_grad():  # the soft Bellman target, equations 3 and 5
-            following = self.encoder(rollout.next_observations())
-            actions, log_probabilities = self.gaussian.rsample(self.policy(following))
-            values = self.targets(following, actions).amin(-1) - temperature * log_probabilities
-            targets = rollout.rewards + settings.gamma * ~rollout.terminated * values
+        if (finals := rollout.final_observations) is not None:
+            rollout = rollout.bootstrapped(self._soft_values(finals), settings.gamma)
+        values = self._soft_values(rollout.observations[-1]).expand(rollout.starts.shape)
+        discounts = settings.gamma * ~rollout.starts[1:]
+        targets = losses.n_step_returns(rollout.rewards, values, discounts, rollout.truncated, len(discounts))
         features = self.encoder(rollout.observations[:-1])
         errors = self.critics(features, rollout.actions) - targets.unsqueeze(-1)
         each = errors.square().mean((0, 2))
         value_loss = (each if rollout.weights is None else each * rollout.weights).mean()
 
-        actions, log_probabilities = self.gaussian.rsample(self.policy(features.detach()))
+        firsts = features[0].detach()  # the later states of a sequence would tell the actor little more
+        actions, log_probabilities = self.gaussian.rsample(self.policy(firsts))
         fixed = {name: weight.detach() for name, weight in self.critics.named_parameters()}
-        q, entropy = functional_call(self.critics, fixed, (features.detach(), actions)), -log_probabilities.mean()
+        q, entropy = functional_call(self.critics, fixed, (firsts, actions)), -log_probabilities.mean()
         policy_loss = -q.amin(-1).mean() - temperature * entropy  # equation 9
         wanted = settings.sac.target_entropy * self.spaces.actions
         temperature_loss = temperature * self.log_temperature * (entropy.detach() - wanted)  # equation 18

@@ -73,6 +73,8 @@ class FeudalSettings(Section, frozen=True):
 
 
 class CuriositySettings(Section, frozen=True):
+    count_weight: Weight = 0.0
+    """The bonus for a sight that no episode has had, in the task's units of reward. The other keys are for ICM."""
     variant: Literal["none", "action", "state", "stateAenc"] = "none"
     """`action` predicts features that an inverse model shapes. `state` predicts pixels with a dense layer, and
     `stateAenc` with a decoder."""

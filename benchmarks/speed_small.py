@@ -123,7 +123,8 @@ def solve(options: argparse.Namespace) -> None:
         (target, steps, settings), sides = TASKS[task], {"rlaunch": list[Result](), "Stable-Baselines3": list[Result]()}
         for seed in options.seeds:
             own, window = ours(task, "--seed", seed, f"--set=target_return={target}")
-            given = {"seed": seed, "steps": int(steps), "target": target, "window": window, "seconds": options.limit}
+            given = {"seed": seed, "steps": int(steps), "target": target, "window": window}
+            given["seconds"] = options.limit * own.seconds
             theirs = peer(sys.executable, "stable_baselines3", "PPO", task, settings=settings, **given)
             for (name, results), result in zip(sides.items(), (own, theirs), strict=True):
                 results.append(result)
@@ -139,7 +140,9 @@ def main() -> None:
     parser.add_argument("what", choices=["ppo", "sac", "solve"])
     parser.add_argument("--tasks", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for solve")
-    parser.add_argument("--limit", type=float, default=3600, help="the CPU-seconds after which a peer gives up solving")
+    parser.add_argument(
+        "--limit", type=float, default=10, help="the multiple of rlaunch's time at which the peer gives up"
+    )
     parser.add_argument("--steps", type=int, help="over which rlaunch's speed is timed")
     parser.add_argument("--seconds", type=float, default=20, help="over which a peer's speed is timed")
     parser.add_argument("--sbx", metavar="PYTHON")

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
@@ -77,6 +77,9 @@ class Family:
 
     metrics: tuple[str, ...] = ()  # the keys of `Game.facts`
 
+    # The keys of `env` that are chosen for all its tasks, in place of fitting a picture's size to each.
+    usual_settings: dict[str, Any] = field(default_factory=dict, hash=False)
+
     # Memory: what the emulator takes once in each process, what each environment takes, and one frame.
     process_bytes: int = 0
     game_bytes: int = 2 * MIB
@@ -117,9 +120,10 @@ _GYM_BATCH, _GYM_ENV = "rlaunch.envs.gym_batch:make_batch", "rlaunch.envs.gym_ba
 # Gymnasium takes any id, so it comes last.
 FAMILIES = (
     Family(
-        name="atari", parse=protocols.atari_game, make_game="rlaunch.envs.atari:AtariGame", packages=("ale_py",),
+        name="atari", parse=protocols.atari_game, make_game="rlaunch.envs.montezuma:make_game", packages=("ale_py",),
         make_gymnasium="rlaunch.envs.atari:make_gymnasium_env", keys=("atari", "atari_rows"),
         reference_scores=protocols.atari_scores, protocol=protocols.atari_protocol,
+        usual_settings=protocols.ATARI_SETTINGS,
     ),
     Family(
         name="doom", ids=DOOM_IDS, parse=_doom_task, make_game="rlaunch.envs.doom:DoomGame",

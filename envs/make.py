@@ -17,7 +17,7 @@ import numpy as np
 from rlaunch.common.errors import UserError
 from rlaunch.common.references import import_object
 from rlaunch.envs.augment import make_augmenter
-from rlaunch.envs.base import Spaces
+from rlaunch.envs.base import Spaces, Step
 from rlaunch.envs.batch import Env
 from rlaunch.envs.families import Survey, find_family, require_packages
 from rlaunch.envs.observations import GridReader, ImageReader, Observer, Reader
@@ -175,13 +175,13 @@ class Study(NamedTuple):
     episode_steps: int | None
     batch_multiple: int
     step_seconds: float  # of CPU time
+    step_cost: float  # what every step of random play cost, if that was always the same and none ended the task; or 0
 
 
-def _random_play(env: Env) -> Iterator[None]:
+def _random_play(env: Env) -> Iterator[Step]:
     generator, deadline = np.random.default_rng(0), time.process_time() + SURVEY_SECONDS
     while time.process_time() < deadline:
-        env.step(env.random_actions(generator))
-        yield
+        yield env.step(env.random_actions(generator))
 
 
 def _difference(first: Any, second: Any) -> int:
@@ -204,16 +204,16 @@ def _fitted_picture(reader: ImageReader, pictures: list[Any]) -> tuple[tuple[int
     return (height, width), colour
 
 
-def study(settings: EnvSettings) -> Study:
+def study(settings: EnvSettings, fits_pictures: bool = True) -> Study:
     """Plays the task at random for a moment."""
     with closing(make_env(settings, [0], seed_globals=False)) as env:
-        readers = [
-            reader for reader in (env.observer.readers if env.observer else ()) if isinstance(reader, ImageReader)
-        ]
+        all_readers = env.observer.readers if env.observer and fits_pictures else ()
+        readers = [reader for reader in all_readers if isinstance(reader, ImageReader)]
         pictures: list[list[Any]] = [[] for _ in readers]
-        began, steps = time.process_time(), 0
-        for _ in itertools.islice(_random_play(env), SURVEY_STEPS // 2):
+        began, steps, costs = time.process_time(), 0, set[float]()
+        for step in itertools.islice(_random_play(env), SURVEY_STEPS // 2):
             steps += 1
+            costs.add(0 if step.terminated[0] else -float(step.rewards[0]))
             for reader, own in zip(readers, pictures, strict=True):
                 own.append(np.array(reader.pick(env.latest_observation(0)), np.uint8))
         seconds, threshold = (
@@ -227,4 +227,4 @@ def study(settings: EnvSettings) -> Study:
         with closing(make_env(settings, [0], seed_globals=False)) as fitted:
             spaces = fitted.spaces
     limit = min(filter(None, (env.episode_steps, settings.max_steps)), default=None)
-    return Study(settings, spaces, threshold, limit, env.batch_multiple, seconds)
+    return Study(settings, spaces, threshold, limit, env.batch_multiple, seconds, max(*costs, 0) * (len(costs) == 1))

@@ -11,6 +11,10 @@ from rlaunch.envs.settings import EnvSettings
 
 MAX_FRAMES = 108_000
 PONG_PLAYFIELD = (34, 194)  # above it are the scores, and below it a wall
+ATARI_SETTINGS = {
+    "size": [70, 80], "colour": False, "frames": 3, "stagger": 3200,
+    "atari": {"max_of_frames": True, "noop_starts": 30, "life_signal": True},
+}  # fmt: skip
 ATARI_ID = re.compile(r"(?:ALE/)?([a-z0-9]+?)(Deterministic|NoFrameskip)?-v([045])", re.IGNORECASE)
 PROCGEN_ID = re.compile(r"(?:procgen:)?(?:procgen-)?([a-z]+)(?:-v0)?")
 

@@ -1,12 +1,11 @@
 version: 1
-description: FeUdal networks on Pong, tuned for a small machine.
+description: FeUdal networks on Pong with sticky actions and the whole screen, tuned for a small machine.
 steps: 2_000_000
-patience_steps: 400_000
+patience_steps: 600_000
 env:
-  id: PongDeterministic-v4
-  batch: 16
-  size: [40, 40]
-  atari_rows: pong-playfield
+  id: ALE/Pong-v5
+  batch: 10
+  size: [52, 40]
 agent:
   name: feudal
   convolutions:
@@ -14,31 +13,34 @@ agent:
     - {channels: 32, kernel: 3}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
     - {channels: 32, kernel: 3, stride: 2, padding: 1}
-  dense: []
-  activation: elu
+  dense: [128]
+  layer_norm: true
+  memory: 64
   trace: true
+  rollout: 32
   gamma: 0.98
-  gae_lambda: 0.88
-  value_weight: 3
-  normalise_advantages: true
+  gae_lambda: 0.85
+  value_weight: 0.4
+  entropy_weight: 0.0005
   feudal:
     goal_size: 4
     horizon: 5
     embedding: 8
-    intrinsic_weight: 0.2
+    intrinsic_weight: 0.003
     intrinsic_gamma: 0.9
-    manager_rate: 0.3
+    manager_rate: 0.1
     manager_lambda: 0.95
     manager_memory: 32
-    distance_weight: 0.1
-    random_goals: 0.5
-    random_goal_steps: 15
-    random_goal_half_life: 150
+    # The optimizer trains the manager's own layers as fast at any weight, so these only keep it off the encoder.
+    manager_weight: 0.05
+    manager_value_weight: 0.1
+    distance_weight: 0.0003
 optimizer:
   name: soap
-  learning_rate: 2.5e-3
-  half_rate_step: 400_000
+  learning_rate: 2e-3
+  half_rate_step: 1_000_000
+  anneal: true
   beta1: 0.8
   beta2: 0.99
-  epsilon: 1e-7
-  max_gradient_norm: 2
+  epsilon: 1e-8
+  max_gradient_norm: 0.3

@@ -4,6 +4,7 @@ import msgspec
 
 from rlaunch.config import document, load
 from rlaunch.config.agent_keys import with_task_defaults
+from rlaunch.launch.chosen import with_choices
 from rlaunch.runs.liveness import Identity
 from rlaunch.runs.records import Launch, Manifest, Member
 from rlaunch.runs.rundir import RunDir
@@ -27,6 +28,8 @@ def new_run(folder, workers=1):
 def profile_with(name, *settings):
     """The settings are inherited, as from a base profile, so that one list can serve several agents."""
     changes = [load.parse_assignment(setting) for setting in ("seed=0", *settings)]
-    shipped = document.from_value(msgspec.to_builtins(load.load_profile(load.locate(str(name)))), "--set")
+    shipped = document.from_value(
+        msgspec.to_builtins(load.load_profile(load.locate(str(name)), choose=with_choices)), "--set"
+    )
     layers = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
     return with_task_defaults(load.bind_profile([shipped, *layers], []))

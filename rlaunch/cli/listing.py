@@ -1,7 +1,6 @@
 """Many runs' statuses: choosing among them, where a damaged run must not hide the others."""
 
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import typer
 
 from rlaunch.cli import subject
 from rlaunch.common.errors import UserError, suggest
+from rlaunch.common.fields import seconds_in
 from rlaunch.queue.sweep import varying_settings
 from rlaunch.runs import home
 from rlaunch.runs.rundir import RunDir
@@ -21,7 +21,6 @@ DAMAGED = "damaged"
 SEARCH_SECONDS = 60  # a run may also appear without a new name, as when a link to it is mended
 LIVE_STATES = ("queued", "starting", "running", "stalled", "elsewhere")
 STATES = (*LIVE_STATES, "finished", "stopped", "failed", "unreachable", DAMAGED)
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def _damaged(run: RunDir, reason: str) -> RunStatus:
@@ -48,9 +47,9 @@ def newest_first(statuses: Iterable[RunStatus]) -> list[RunStatus]:
 
 
 def _age_seconds(flag: str, text: str) -> float:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower())):
+    if (seconds := seconds_in(text)) is None:
         raise UserError(f"{flag} takes a number and one of s, m, h, d and w, such as 90m or 2d. Got '{text}'.")
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    return seconds
 
 
 def _states(texts: Sequence[str]) -> set[str]:

@@ -83,7 +83,9 @@ def _idle_in_task(profile: Profile) -> Iterator[tuple[str, str]]:
 def _switched_off(profile: Profile) -> Iterator[tuple[str, str]]:
     agent, curiosity = profile.agent, profile.agent.curiosity
     is_ours, own_features = agent.is_built_in, ("features", "forward_share", "detach_features")
-    curious = [f"agent.curiosity.{key}" for key in curiosity.__struct_fields__ if key != "variant"]
+    curious = [
+        f"agent.curiosity.{key}" for key in curiosity.__struct_fields__ if key not in ("variant", "count_weight")
+    ]
     rules: list[tuple[object, Iterable[str], str]] = [
         (is_ours, ["agent.options", "agent.trains_as"], "it is for an agent of your own"),
         (curiosity.variant == "none", curious, "agent.curiosity.variant is none"),

@@ -175,7 +175,8 @@ class SupervisionSettings(Section, frozen=True):
 
 class Profile(Section, frozen=True):
     version: Annotated[int, Meta(ge=1)] = PROFILE_VERSION
-    """The format of this file."""
+    """The format of this file. Beside an `agent` section it also fixes the defaults at those of this reference, where
+    they are otherwise chosen for the task."""
     description: str = ""
     """The line that `rlaunch profiles` shows."""
     extend: Text | None = None

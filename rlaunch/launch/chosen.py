@@ -1,7 +1,7 @@
 """An agent and its settings, chosen from a task's spaces and the budget.
 
-They serve `rlaunch train` and any profile that has no `agent` section. They lie under all that the user gives, and
-the run stores the result, so a later release may choose otherwise.
+They serve `rlaunch train` and are the defaults of profiles. They lie under all that the user gives, and the run stores
+the result, so a later release may choose otherwise. A file that has an agent and a `version` asks for fixed defaults.
 """
 
 import functools
@@ -47,6 +47,7 @@ class Task(NamedTuple):
     episode_steps: int | None
     batch_multiple: int
     step_seconds: float
+    step_cost: float
 
 
 def agent_for(task: Task) -> str:
@@ -83,9 +84,9 @@ def _ppo(task: Task, steps: int | None) -> Settings:
     ppo: Settings = {"epochs": 4, "minibatches": 4, "value_clip": None}
     optimizer = {"learning_rate": 3e-3, "half_rate_step": 500_000, "max_gradient_norm": 1}
     if task.picture:  # the critic teaches the shared layers to see
-        agent |= {"gae_lambda": 0.8, "value_weight": 2}
-        ppo |= {"epochs": 2, "critic_lambda": 0.93}
-        optimizer = {"learning_rate": 2e-3, "max_gradient_norm": 5}
+        agent |= {"gae_lambda": 0.8, "value_weight": 2, "scaled_reward_limit": 10}
+        ppo |= {"epochs": 2, "critic_lambda": 0.93, "random_preferences": 3 * (task.action_kind == "discrete")}
+        optimizer = {"learning_rate": 2e-3, "epsilon": 1e-7, "max_gradient_norm": 5}
     elif task.has_grid:  # rewards are rare there, and standardising would magnify the critic's noise until one comes
         agent["normalise_advantages"] = False
     elif is_body:  # a gait takes long to pay, and bold updates settle for standing still before one is found
@@ -94,7 +95,8 @@ def _ppo(task: Task, steps: int | None) -> Settings:
     else:
         agent |= {"gamma": 0.985, "entropy_weight": 0 if task.action_kind == "box" else 0.003}
         ppo |= {"epochs": 5, "critic_lambda": 0.95, "separate_critic": True}
-    return {"agent": agent | {"ppo": ppo}, "optimizer": optimizer | {"anneal": steps is not None}}
+    optimizer["anneal"] = steps is not None
+    return {"agent": agent | {"ppo": ppo}, "optimizer": optimizer, "learner": {"precision": "float32"}}
 
 
 def _actor_critic(task: Task, steps: int | None) -> Settings:
@@ -111,17 +113,12 @@ def _replay(task: Task, steps: int | None, ratio: float, **more: float) -> Setti
 
 
 def _sac(task: Task, steps: int | None) -> Settings:
+    ratio = 16 if task.picture else 192 if task.step_seconds >= SLOW_STEP_SECONDS else 60
     return {
-        "env": {"batch": 8},
-        "agent": {"rollout": 1, "dense": [128, 128], "activation": "relu", "layer_norm": True},
-        "learner": {"batch": 256},
-        "replay": _replay(
-            task,
-            steps,
-            16 if task.picture else 128 if task.step_seconds >= SLOW_STEP_SECONDS else 32,
-            priority_exponent=0,
-        ),
-        "optimizer": {"learning_rate": 1.5e-3, "max_gradient_norm": 10},
+        "agent": {"rollout": 3, "dense": [128, 128], "activation": "relu", "layer_norm": True},
+        "learner": {"batch": 80},
+        "replay": _replay(task, steps, ratio, priority_exponent=0),
+        "optimizer": {"learning_rate": 2e-3, "anneal": steps is not None, "max_gradient_norm": 10},
     }
 
 
@@ -163,6 +160,8 @@ def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) ->
         "agent": {"name": agent, "trace": True, **_encoder(task)},
         "optimizer": _SOAP,
     }
+    if task.step_cost:  # rewards tell the agent nothing until it has found the goal by other means
+        shared["agent"]["curiosity"] = {"count_weight": 10 * task.step_cost}
     return [shared, own]
 
 
@@ -174,15 +173,18 @@ def _described(env: bytes, python: str, folder: str, environ: tuple[tuple[str, s
         return Task(**ask(python, function, settings, environ=dict(environ), cwd=folder, timeout=IMPORT_SECONDS))
     except NoAnswerError as error:
         lines = [f"{settings['id']} failed in {python}, which tried it in order to choose an agent:", *error.lines]
-        raise UserError("\n".join(lines)) from None
+        way_out = "If it only works where the run trains, give the profile `version: 2` and an `agent` section."
+        raise UserError("\n".join([*lines, way_out])) from None
 
 
 def with_choices(
     nodes: list[Node], changes: Sequence[Override], tell: Callable[[str], object], ends: bool = False
 ) -> list[Node]:
-    """A profile's `nodes` on top of the chosen settings, if they name no agent. With `ends`, a goal is chosen too."""
+    """A profile's `nodes` on top of the chosen settings. With `ends`, a goal is chosen too."""
     flags = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
-    if any(key in ("agent", "processes") for node in nodes for key, _ in keys_in(node)):
+    files = [dict(keys_in(node)).keys() for node in nodes]
+    is_fixed = next(("version" in keys for keys in files if "agent" in keys), False)  # the extended file decides
+    if is_fixed or any("processes" in keys for keys in files):
         return nodes
     given = {key for node in (*nodes, *flags) for key, _ in keys_in(node)}
     asked: Profile = Binder().bind(Profile, without_retired([*nodes, *flags]))

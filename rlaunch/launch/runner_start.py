@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,7 +11,7 @@ from pathlib import Path
 from rlaunch.common.errors import TryLater, UserError
 from rlaunch.machine.python import own_module_argv
 from rlaunch.runs import home
-from rlaunch.runs.files import Record, try_lock
+from rlaunch.runs.files import Record, wait_for_lock
 from rlaunch.runs.liveness import KEEPER_MARK, PROCESS_MARK, RUN_MARK, Identity, is_alive
 
 JOB_VARIABLE = "SLURM_JOB_ID"
@@ -47,12 +46,8 @@ class QueueFolder:
     def locked(self, name: str = "queue.lock") -> Iterator[None]:
         """Held only while files are read and written."""
         self.path.mkdir(parents=True, exist_ok=True)
-        deadline = time.monotonic() + LOCK_SECONDS
-        while not (lock := try_lock(self.path / name)):
-            if time.monotonic() > deadline:
-                raise TryLater(f"Another rlaunch process has held {self.path / name} for {LOCK_SECONDS} s.")
-            time.sleep(0.01)
-        with lock:
+        refusal = TryLater(f"Another rlaunch process has held {self.path / name} for {LOCK_SECONDS} s.")
+        with wait_for_lock(self.path / name, LOCK_SECONDS, refusal):
             yield
 
     def is_running(self) -> bool:

@@ -1,8 +1,7 @@
 """`down`: ending a run so that no process is left."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
+from typing import IO
 
 from msgspec.structs import replace
 
@@ -10,7 +9,7 @@ from rlaunch.common.errors import RunError
 from rlaunch.launch import notifier
 from rlaunch.launch.executors import DEFAULT_MODE, EXECUTORS, executor_for
 from rlaunch.launch.snapshot import working_copy
-from rlaunch.runs.files import try_lock
+from rlaunch.runs.files import wait_for_lock
 from rlaunch.runs.liveness import wait_while
 from rlaunch.runs.records import Cause
 from rlaunch.runs.rundir import RunDir
@@ -20,15 +19,9 @@ from rlaunch.runs.status import is_elsewhere, is_live, read_status
 SILENT_KEEPER_SECONDS = 60
 
 
-@contextmanager
-def exclusively(run: RunDir, patience: float = 0) -> Iterator[None]:
-    deadline = time.monotonic() + patience
-    while not (lock := try_lock(run.launch_lock)):
-        if time.monotonic() >= deadline:
-            raise RunError(f"Another rlaunch command is changing {run.name} right now. Try again in a moment.")
-        time.sleep(0.05)
-    with lock:
-        yield
+def exclusively(run: RunDir, patience: float = 0) -> IO[bytes]:
+    refusal = RunError(f"Another rlaunch command is changing {run.name} right now. Try again in a moment.")
+    return wait_for_lock(run.launch_lock, patience, refusal)
 
 
 def end_processes(run: RunDir) -> None:

@@ -17,7 +17,7 @@ from rlaunch.launch.notifier import WatchDir
 from rlaunch.notify.redaction import shareable_settings
 from rlaunch.notify.trackers import TRACKERS, Description, Tracker
 from rlaunch.results.reading import means
-from rlaunch.runs.files import Record, try_lock
+from rlaunch.runs.files import Record, wait_for_lock
 from rlaunch.runs.rundir import RunDir
 
 SEND_SECONDS = 5.0
@@ -100,8 +100,7 @@ def main(folder_path: str, run_path: str) -> None:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     folder, run = WatchDir(Path(folder_path)), RunDir(Path(run_path))
     (run.path / ".notify").mkdir(exist_ok=True)
-    while not (lock := try_lock(run.path / ".notify" / "mirror.lock")):  # the last launch's mirror is finishing
-        time.sleep(0.5)
+    lock = wait_for_lock(run.path / ".notify" / "mirror.lock")  # the last launch's mirror may be finishing
     mirror, retry, problem = Mirror(run, folder), SEND_SECONDS, None
     with lock:
         while folder.subscription.exists():

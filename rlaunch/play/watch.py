@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from rlaunch.envs.base import Array
 from rlaunch.envs.make import derive_seeds
@@ -21,6 +21,7 @@ from rlaunch.play import goals
 from rlaunch.play.policy import PlayOptions, Trained, prepare_player
 from rlaunch.runs.files import replacing
 from rlaunch.runs.rundir import RunDir
+from rlaunch.train.events import draw_visits
 
 _SHADES = np.array(list(" .:-=+*#%@"))
 MAX_GIF_FRAMES = 1500  # a GIF is built in memory
@@ -30,6 +31,13 @@ class Moment(NamedTuple):
     picture: Array
     caption: str
     is_last: bool
+
+
+def with_map(picture: Array, visits: Array) -> Array:
+    """The map goes below the picture, and is at most half as high."""
+    image, drawn = Image.fromarray(picture).convert("RGB"), Image.fromarray(draw_visits(visits))
+    room = (image.width, min(image.height // 2, image.width * drawn.height // drawn.width))
+    return np.concatenate([image, ImageOps.pad(drawn, room, Image.Resampling.NEAREST)])
 
 
 def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
@@ -49,6 +57,8 @@ def moments(run: RunDir, options: PlayOptions) -> Iterator[Moment]:
                 caption = f"{title}  score {episodes[0].score if episodes else player.env.score(0):g}"
                 if cosines is not None:
                     picture, caption = goals.tinted(picture, cosines), f"{caption}  yellow: where the goal points"
+                if (visits := player.env.envs[0].visits()) is not None:
+                    picture = with_map(picture, visits)
                 yield Moment(picture, caption, bool(episodes))
 
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import json
+import math
 import os
 import socket
 import sys
@@ -85,9 +86,13 @@ def try_lock(path: Path) -> IO[bytes] | None:
     return file
 
 
-def wait_for_lock(path: Path) -> IO[bytes]:
+def wait_for_lock(path: Path, patience: float = math.inf, refusal: Exception | None = None) -> IO[bytes]:
+    """Raises `refusal` if another process still holds it after `patience` seconds."""
+    deadline = time.monotonic() + patience
     while not (lock := try_lock(path)):
-        time.sleep(0.05)
+        if refusal and time.monotonic() >= deadline:
+            raise refusal
+        time.sleep(0.02)
     return lock
 
 

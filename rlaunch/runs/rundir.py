@@ -141,6 +141,9 @@ class RunDir:
         """A file that the process's supervisor keeps touching."""
         return self._state / f"{name}.supervisor.heartbeat"
 
+    def novelty(self, name: str) -> Path:
+        return self.path / f"novelty-{name}.npz"
+
     def visits(self, name: str) -> Record[Visits]:
         return Record(self.path / f"visits-{name}.json", Visits)
 

@@ -7,7 +7,6 @@ import secrets
 import shlex
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -24,7 +23,7 @@ from msgspec.structs import replace
 import rlaunch
 from rlaunch.common.errors import RunError, TryLater, UserError
 from rlaunch.runs import home
-from rlaunch.runs.files import Record, try_lock
+from rlaunch.runs.files import Record, wait_for_lock
 from rlaunch.runs.status import RunStatus
 from rlaunch.targets import requests
 from rlaunch.targets.ssh import ANSWER_SECONDS, SHELL_SECONDS, Connection, UnreachableError, last_line
@@ -70,9 +69,7 @@ class HostRecord(Struct, kw_only=True):
 def locked(path: Path) -> Iterator[None]:
     """Waits for its turn."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    while (lock := try_lock(path)) is None:
-        time.sleep(0.02)
-    with lock:
+    with wait_for_lock(path):
         yield
 
 

@@ -27,7 +27,7 @@ def main(path: str, number: str) -> None:
     while True:
         message = (request, observations.data)
         answer, _ = end.exchange(message, message, heart)
-        step = envs.env.step(answer.actions)
+        step = envs.step(answer.actions)
         envs.observe(answer.step)
         outcome = (step.rewards.tolist(), (step.terminated | step.truncated).tolist(), step.truncated.tolist())
         request = Observed(index, life, answer.serial + 1, *outcome, step.episodes)

@@ -32,6 +32,7 @@ from rlaunch.train.heartbeat import Heart
 from rlaunch.train.leader import Leader, run_as_leader
 from rlaunch.train.player import Choice, Policy, RolloutBuffer, learning_rewards
 from rlaunch.train.replay import BatchSource, Queue, Replayed
+from rlaunch.train.traced import TracedBackward, traces_gradient
 from rlaunch.train.transport import Actions, Observed, ServerEnd, server_address
 from rlaunch.train.weights import FlatWeights, WeightCopy
 
@@ -212,18 +213,23 @@ class Learner:
         size = 2 * 4 * batch * torch.Size(agent.spaces.shape).numel()  # float32, and each may have a final observation
         self._end = ServerEnd(server_address(run, profile), run.token.require(), Observed, size)
         self._heart, self._tracer = Heart(run, "learner", self._device), Tracer(run)
+        self._add_gradient = TracedBackward(self._backward) if traces_gradient(agent) else self._backward
         self._thread = ThreadPoolExecutor(1, "update", torch.set_flush_denormal, (True,))
         self._update: Future[tuple[float, dict[str, Tensor]]] | None = None
         self._update_began = 0.0
         self._done, self._signal_done = os.pipe()
         self._end.wake_on(self._done)
 
+    def _backward(self, batch: Rollout) -> dict[str, Tensor]:
+        loss, scalars = whole_loss(self._leader.agent, batch)
+        loss.backward()
+        return scalars
+
     def _learn(self, batch: Rollout, step: int) -> tuple[float, dict[str, Tensor]]:
         self._tracer.poll()
         updater, began = self._leader.updater, time.perf_counter()
-        loss, scalars = whole_loss(updater.agent, on_device(batch, self._device))
         updater.weights.gradient.zero_()
-        loss.backward()
+        scalars = self._add_gradient(on_device(batch, self._device))
         norm = updater.apply(updater.weights.gradient, step)
         self._heart.add("learning", time.perf_counter() - began)
         return norm, scalars

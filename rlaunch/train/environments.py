@@ -10,13 +10,15 @@ import msgspec
 import numpy as np
 
 from rlaunch.config.schema import Profile
-from rlaunch.envs.base import Part
+from rlaunch.envs.base import Array, Part, Step
 from rlaunch.envs.batch import Game
+from rlaunch.envs.families import find_family
 from rlaunch.envs.make import derive_seeds, make_env, study
 from rlaunch.envs.settings import EnvSettings
 from rlaunch.runs.files import Record
 from rlaunch.runs.records import Visits
 from rlaunch.runs.rundir import RunDir
+from rlaunch.train.novelty import Novelty
 
 FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 10.0
 
@@ -52,14 +54,26 @@ class WorkerEnvs:
         )
         self._wrapper_state = run.wrapper_state if index == 0 else None
         self._visits = VisitKeeper(run.visits(name), self.env.envs)
+        self._novelty, self._novelty_path, self._novelty_due = None, run.novelty(name), time.monotonic() + SAVE_SECONDS
+        if weight := profile.agent.curiosity.count_weight:
+            self._novelty = Novelty(weight, self.env.frame_shape, self.env.observations)
+            self._novelty.load(self._novelty_path)
         self._recorder = None
         if clip_seconds:
             from rlaunch.train.events import VideoRecorder  # TensorBoard is slow to import
 
             self._recorder = VideoRecorder(run.clips, self.env, clip_seconds)
 
+    def step(self, actions: Sequence[Any] | Array) -> Step:
+        step = self.env.step(actions)
+        return self._novelty.rewarded(step) if self._novelty else step
+
     def observe(self, global_step: int) -> None:
         self._visits.save_if_due()
+        if self._novelty and (now := time.monotonic()) >= self._novelty_due:
+            self._novelty_due = now + SAVE_SECONDS
+            with suppress(OSError):  # the keeper reports a full disk
+                self._novelty.save(self._novelty_path)
         if self._wrapper_state and (state := self.env.wrapper_state_if_moved()):
             with suppress(OSError):  # the keeper reports a full disk
                 self._wrapper_state.write(state)
@@ -69,19 +83,21 @@ class WorkerEnvs:
 
 def describe(settings: dict[str, Any]) -> dict[str, Any]:
     """The fields of `chosen.Task`, for the launcher, which imports no environment."""
-    found = study(msgspec.convert(settings, EnvSettings))
+    given = msgspec.convert(settings, EnvSettings)
+    protocol = find_family(given)[0].usual_settings
+    found = study(msgspec.convert(settings | protocol, EnvSettings), fits_pictures="size" not in protocol)
     spaces, env = found.spaces, found.settings
     parts = spaces.parts or (Part("", "image" if spaces.is_image else "vector", spaces.shape),)
     picture = next((part.shape[:2] for part in parts if part.kind == "image"), None)
     fitted = {"size": env.size, "colour": env.colour} if picture else {"frames": 1}
     seen = " and ".join(part.describe() for part in parts)
     return {
-        "env": fitted,
+        "env": fitted | protocol,
         "picture": picture,
         "has_grid": any(part.kind == "grid" for part in parts),
         "frame_bytes": math.prod(spaces.shape) * (1 if spaces.is_image else 4) // (env.frames if picture else 1),
         "action_kind": spaces.action_kind,
         "actions": spaces.actions,
         "summary": f"{seen}; {spaces.describe_actions()}",
-        **{key: getattr(found, key) for key in ("reward_threshold", "episode_steps", "batch_multiple", "step_seconds")},
+        **{key: value for key, value in found._asdict().items() if key not in ("settings", "spaces")},
     }

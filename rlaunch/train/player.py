@@ -1,7 +1,7 @@
 """An agent choosing actions, playing a batch of environments, and recording the steps."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,8 +83,11 @@ class Policy:
 
 
 class Player:
-    def __init__(self, agent: Agent, env: Env, seed: int, greedy: bool = False) -> None:
-        self.agent, self.env = agent, env
+    def __init__(
+        self, agent: Agent, env: Env, seed: int, greedy: bool = False, step: Callable[[Array], Step] | None = None
+    ) -> None:
+        """In training, `step` stands in for the environment's."""
+        self.agent, self.env, self._step = agent, env, step or env.step
         self._policy = Policy(agent, seed, greedy)
         self.state = agent.initial_state(len(env.envs))
         self.starts = np.ones(len(env.envs), bool)
@@ -93,7 +96,7 @@ class Player:
         return self._policy.choose(self.env.observations, self.starts, self.state)
 
     def step(self, choice: Choice) -> Step:
-        step = self.env.step(choice.actions)
+        step = self._step(choice.actions)
         self.starts = step.terminated | step.truncated
         self.rewards = learning_rewards(step.rewards, self.agent.settings)
         self.state = self.agent.remember(choice.state, choice.actions, self.rewards)
@@ -150,7 +153,7 @@ class Collector:
         self._envs = WorkerEnvs(run, profile, name, index)
         torch.manual_seed(self._envs.seed)
         self.agent = agent or make_agent(self._envs.env.spaces, profile.agent).to(device)
-        self.player = Player(self.agent, self._envs.env, self._envs.seed)
+        self.player = Player(self.agent, self._envs.env, self._envs.seed, step=self._envs.step)
         self.statistics = RunningStatistics(self.agent, profile.agent)
         self.heart = Heart(run, name, self.device)
         self._began = (time.perf_counter(), time.process_time())

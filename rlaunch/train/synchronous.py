@@ -23,29 +23,29 @@ from rlaunch.train.group import Group, GroupLost
 from rlaunch.train.hardware import choose_device, set_mixed_precision, tune_process, uses_bfloat16
 from rlaunch.train.leader import Leader, run_as_leader
 from rlaunch.train.player import Collector
-from rlaunch.train.traced import TracedBackward
+from rlaunch.train.traced import TracedBackward, traces_gradient
 from rlaunch.train.transport import Report, leader_host
 from rlaunch.train.weights import Annealing, Updater
 
 # On a CPU, a minibatch goes through the network in parts, so that no layer's output outgrows the cache.
 PART_VALUES = 2**22
-# Above this many values in a layer, the arithmetic outweighs the overhead that a recording saves.
-MAX_TRACED_WIDTH = 1024
 REPORT_EVERY = 64
 
 
 def minibatches(
-    length: int, columns: range, count: int, seed: list[int], sequence: int = 1
+    length: int, columns: range, count: int, seed: int, sequence: int = 1, epochs: int = 1
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Times and columns. Each environment gives every minibatch the same number of steps, in an order of its own.
 
     They come in runs of `sequence` steps that follow each other in one environment.
     """
-    orders = [np.random.default_rng([*seed, column]).permutation(length // sequence) for column in columns]
-    times = sequence * np.stack(orders, 1)[..., None] + np.arange(sequence)
-    envs = np.broadcast_to(np.arange(len(columns))[:, None], times.shape)
-    for part in zip(np.array_split(times, count), np.array_split(envs, count), strict=True):
-        yield torch.from_numpy(part[0].flatten()), torch.from_numpy(part[1].flatten())
+    # The earlier columns are drawn too, so that an environment's order is the same whichever worker has it.
+    draws = np.random.default_rng(seed).random((columns.stop, epochs, length // sequence))[columns.start :]
+    times = torch.from_numpy(sequence * draws.argsort().transpose(1, 2, 0)[..., None] + np.arange(sequence))
+    envs = torch.arange(len(columns))[:, None].expand(times.shape[1:])
+    env_parts = [part.flatten() for part in envs.tensor_split(count)]
+    for epoch in times:
+        yield from zip(map(Tensor.flatten, epoch.tensor_split(count)), env_parts, strict=True)
 
 
 class Prepared(NamedTuple):
@@ -74,12 +74,11 @@ class Epochs:
         assert isinstance(updater.agent, SynchronousAgent)
         self._updater, self._agent = updater, updater.agent
         self._traced = TracedBackward(self._backward)
-        self._is_small = self._agent.widest_layer <= MAX_TRACED_WIDTH and updater.weights.gradient.is_cpu
+        self._is_traced = traces_gradient(updater.agent)
 
-    def _backward(
-        self, batch: tuple[object, Rollout], times: Tensor, columns: Tensor, weight: float
-    ) -> dict[str, Tensor]:
-        loss, terms = whole_sample_loss(self._agent, *batch, times, columns)
+    def _backward(self, batch: tuple[object, Rollout, float], times: Tensor, columns: Tensor) -> dict[str, Tensor]:
+        prepared, rollout, weight = batch
+        loss, terms = whole_sample_loss(self._agent, prepared, rollout, times, columns)
         (loss * weight).backward()
         return terms
 
@@ -92,25 +91,23 @@ class Epochs:
         columns = range(group.rank * width, (group.rank + 1) * width)
         part_size = 2**30 if gradient.is_cuda else max(PART_VALUES // agent.widest_layer, 16)
         part_size = max(part_size // sequence, 1) * sequence
-        is_traced = self._is_small and agent.settings.trace and agent.settings.is_built_in and agent.traceable
-        backward = self._traced if is_traced else self._backward
-        batch = (prepared.batch, prepared.rollout._replace(final_observations=None))
-        for epoch in range(agent.epochs):
-            for number, steps in enumerate(minibatches(length, columns, agent.minibatches, [step, epoch], sequence)):
-                scalars: dict[str, float] = defaultdict(float)
-                gradient.zero_()
-                if (fitted := agent.before_minibatch(prepared.batch, *steps, group.total)) is not batch[0]:
-                    batch = (fitted, batch[1])
-                count = len(steps[0])
-                parts = zip(*(index.split(part_size) for index in steps), strict=True) if count > part_size else [steps]
-                for times, envs in parts:
-                    share = len(times) / count
-                    for name, term in backward(batch, times, envs, share / group.size).items():
-                        scalars[name] += share * term.item()
-                    tick()
-                if epoch == number == 0 and "ratio_error" in scalars:
-                    scalars["first_ratio_error"] = scalars["ratio_error"]
-                yield self._updater.apply(group.total(gradient), step), scalars
+        backward = self._traced if self._is_traced and agent.traceable else self._backward
+        batch = (prepared.batch, prepared.rollout._replace(final_observations=None), 0.0)
+        for number, steps in enumerate(minibatches(length, columns, agent.minibatches, step, sequence, agent.epochs)):
+            scalars: dict[str, float] = defaultdict(float)
+            gradient.zero_()
+            fitted, count = agent.before_minibatch(prepared.batch, *steps, group.total), steps[0].shape[0]
+            parts = zip(*(index.split(part_size) for index in steps), strict=True) if count > part_size else [steps]
+            for times, envs in parts:
+                share = times.shape[0] / count
+                if fitted is not batch[0] or share / group.size != batch[2]:
+                    batch = (fitted, batch[1], share / group.size)
+                for name, term in backward(batch, times, envs).items():
+                    scalars[name] += share * term.item()
+                tick()
+            if number == 0 and "ratio_error" in scalars:
+                scalars["first_ratio_error"] = scalars["ratio_error"]
+            yield self._updater.apply(group.total(gradient), step), scalars
 
 
 class SynchronousWorker:

@@ -17,11 +17,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from rlaunch.algos.agent import Agent
+from rlaunch.algos.networks import Encoder
+
 Call = Callable[[], object]
 Step = Callable[..., Sequence[Tensor]]
 
 # Central inference meets several batch sizes, and each recording holds its own intermediate tensors.
 MAX_RECORDINGS = 16
+# Above this many values in a layer, the arithmetic outweighs the overhead that recording a gradient saves.
+MAX_TRACED_WIDTH = 1024
+# A call of NumPy's costs a quarter of torch's, which is all that counts for so few values.
+MAX_NUMPY_VALUES = 4096
+_UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
 _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 _CONSTANTS = {"new_zeros", "ones_like", "scalar_tensor", "zeros", "zeros_like"}
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -51,6 +59,16 @@ def _copying(target: Tensor, source: Tensor) -> Call:
                 run = f"V{new.shape[-1] * new.itemsize}"
                 return partial(np.copyto, new.view(run), old.view(run))
     return partial(target.copy_, source)
+
+
+def _in_numpy(result: Any, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    ufunc = _UFUNCS.get(operation.overloadpacket.__name__.removesuffix("_"))
+    if ufunc is None or kwargs or len(args) != ufunc.nin or result.numel() > MAX_NUMPY_VALUES:
+        return None
+    if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in _tensors((result, args))):
+        return None
+    arrays = (arg.numpy() if isinstance(arg, Tensor) else np.array(arg, np.float32) for arg in args)
+    return partial(ufunc, *arrays, result.numpy())
 
 
 def _out_variant(result: Tensor, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
@@ -116,6 +134,8 @@ class _Operations(TorchDispatchMode):
             self.calls.append(partial(kept.copy_, kept.clone()))
         elif torch.Tag.inplace_view in func.tags:
             pass
+        elif call := _in_numpy(kept, func, args, kwargs):
+            self.calls.append(call)
         elif func._schema.is_mutable:
             is_pointwise = torch.Tag.pointwise in func.tags and "out" not in kwargs
             method = getattr(Tensor, func.overloadpacket.__name__, func) if is_pointwise else func
@@ -148,6 +168,7 @@ class _Recording:
                 self.results = step(*self._inputs)
         self._calls = operations.calls
 
+    @np.errstate(all="ignore")  # torch does not warn of NaN either
     def replay(self, inputs: Sequence[Tensor]) -> None:
         for kept, new in zip(self._inputs, inputs, strict=True):
             kept.copy_(new)
@@ -188,45 +209,52 @@ class TracedStep:
         return recording.outputs()
 
 
-class TracedBackward:
-    """Stands for `backward(batch, times, columns, weight)`, which adds to the weights' gradients and gives scalars.
+def traces_gradient(agent: Agent) -> bool:
+    encoders = [module for module in agent.modules() if isinstance(module, Encoder)]
+    is_small = all(encoder.widest <= MAX_TRACED_WIDTH for encoder in encoders) and next(agent.parameters()).is_cpu
+    return is_small and agent.settings.trace and agent.settings.is_built_in
 
-    `batch` is a tree of tensors. A recording reads its own copy of them, which is renewed when another batch comes.
+
+class TracedBackward:
+    """Stands for `backward(batch, *indexes)`, which adds to the weights' gradients and gives scalars.
+
+    `batch` is a tree of tensors and constants. A recording reads its own copy, which is renewed for another batch.
     """
 
-    def __init__(self, backward: Callable[[Any, Tensor, Tensor, float], dict[str, Tensor]]) -> None:
+    def __init__(self, backward: Callable[..., dict[str, Tensor]]) -> None:
         self._backward = backward
         self._latest: Any = None
         self._layout: object = None
-        self._copies: dict[object, Any] = {}
+        self._copies: dict[object, tuple[Any, list[Tensor]]] = {}
         self._recordings: dict[object, tuple[_Recording, list[str]]] = {}
 
     def _renew(self, batch: Any) -> None:
         leaves, structure = tree_flatten(batch)
         self._latest, self._layout = batch, (structure.num_nodes, *(getattr(leaf, "shape", leaf) for leaf in leaves))
-        if self._layout not in self._copies:
-            self._copies[self._layout] = tree_map_only(Tensor, Tensor.clone, batch)
-        for kept, new in zip(_tensors(self._copies[self._layout]), _tensors(leaves), strict=True):
-            kept.copy_(new)
+        if self._layout in self._copies:
+            torch._foreach_copy_(self._copies[self._layout][1], [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        elif len(self._copies) < MAX_RECORDINGS:
+            copy = tree_map_only(Tensor, Tensor.clone, batch)
+            self._copies[self._layout] = copy, _tensors(copy)
 
-    def __call__(self, batch: Any, times: Tensor, columns: Tensor, weight: float) -> dict[str, Tensor]:
+    def __call__(self, batch: Any, *indexes: Tensor) -> dict[str, Tensor]:
         """The scalars hold until the next call."""
         if batch is not self._latest:
             self._renew(batch)
-        key, copy = (self._layout, len(times), weight), self._copies[self._layout]
-        if key not in self._recordings:
-            names: list[str] = []
+        key = (self._layout, *(index.shape for index in indexes))
+        recording, names = self._recordings.get(key, (None, []))
+        if self._layout not in self._copies or (recording and recording.obstacles):
+            return self._backward(batch, *indexes)
+        if recording:
+            with torch.inference_mode():
+                recording.replay(indexes)
+        else:
 
-            def step(*steps: Tensor) -> list[Tensor]:
-                scalars = self._backward(copy, steps[0], steps[1], weight)
+            def step(*kept: Tensor) -> list[Tensor]:
+                scalars = self._backward(self._copies[self._layout][0], *kept)
                 names.extend(scalars)
                 return [scalar.detach() for scalar in scalars.values()]
 
-            self._recordings[key] = _Recording(step, (times, columns), with_gradients=True), names
-        elif self._recordings[key][0].obstacles:
-            return self._backward(batch, times, columns, weight)
-        else:
-            with torch.inference_mode():
-                self._recordings[key][0].replay((times, columns))
-        recording, names = self._recordings[key]
+            recording = _Recording(step, indexes, with_gradients=True)
+            self._recordings[key] = recording, names
         return dict(zip(names, recording.results, strict=True))

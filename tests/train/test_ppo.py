@@ -34,7 +34,7 @@ def test_the_clipped_losses_agree_with_worked_examples():
 
 
 def test_an_epoch_takes_every_step_once():
-    parts = list(minibatches(10, range(3, 6), 4, [0]))
+    parts = list(minibatches(10, range(3, 6), 4, 0))
     pairs = [pair for times, envs in parts for pair in zip(times.tolist(), envs.tolist(), strict=True)]
     assert len(parts) == 4 and sorted(pairs) == [(t, env) for t in range(10) for env in range(3)]
 
@@ -144,7 +144,7 @@ def test_with_memory_learning_meets_each_step_in_the_state_that_acting_did(tmp_p
     make, rollout = played("agent.memory=6", "agent.ppo.minibatches=2")
     agent = make().agent
     batch = prepared(agent, rollout).batch
-    for times, columns in minibatches(8, range(4), 2, [0], agent.sequence_length):
+    for times, columns in minibatches(8, range(4), 2, 0, agent.sequence_length):
         assert agent.sample_loss(batch, times, columns)[1]["ratio_error"] < 1e-5
     forgetful = batch._replace(rollout=rollout._replace(starts=torch.ones_like(rollout.starts)))
     assert agent.sequence_length == 4 and agent.sample_loss(forgetful, times, columns)[1]["ratio_error"] > 1e-3

@@ -8,8 +8,9 @@ from harness import LEAN
 from in_process import new_run
 
 from rlaunch.algos.curiosity import whole_loss
+from rlaunch.algos.make import make_agent
 from rlaunch.algos.rollout import Rollout
-from rlaunch.algos.settings import BUILT_IN_AGENTS
+from rlaunch.algos.settings import BUILT_IN_AGENTS, AgentSettings
 from rlaunch.api import load_policy
 from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
@@ -23,6 +24,7 @@ from rlaunch.train.leader import TrainingOver
 from rlaunch.train.player import Collector
 from rlaunch.train.replay import Replay, Replayed
 from rlaunch.train.synchronous import SynchronousWorker
+from rlaunch.train.traced import TracedBackward
 from rlaunch.train.weights import Updater
 
 
@@ -67,15 +69,36 @@ def test_the_choice_follows_the_spaces_and_the_budget_and_lies_under_what_the_us
     pendulum = profile_for("Pendulum-v1", "agent.dense=[7]", text="optimizer: {learning_rate: 0.5}")
     assert (pendulum.steps, pendulum.agent.dense, pendulum.optimizer.learning_rate) == (chosen.STEPS, (7,), 0.5)
     assert profile_for("rlaunch/SparseMaze-v0").agent.convolutions != cart.agent.convolutions
-    assert profile_for("CartPole-v1", text="agent: {memory: 8}").agent.name == "a3c", "a profile's own agent stays"
-    body, tuned = profile_for("Hopper-v5"), load.load_profile(load.locate("mujoco-ppo"))
-    assert (body.agent, body.optimizer) == (with_task_defaults(tuned).agent, tuned.optimizer)
+    assert cart.agent.curiosity.count_weight == pendulum.agent.curiosity.count_weight == 0
+    assert profile_for("MountainCar-v0").agent.curiosity.count_weight > 0, "its random steps all cost the same"
     with pytest.raises(UserError, match=r"sac needs Box actions.*one of 2 actions"):
         profile_for("CartPole-v1", "agent.name=sac")
     slow = chosen.Task(**describe({"id": "Pendulum-v1"}))._replace(step_seconds=0.1)
     assert [chosen.agent_for(slow._replace(action_kind=kind)) for kind in ("box", "discrete", "multi_binary")] == [
         "sac", "dqn", "ppo",
     ]  # fmt: skip
+
+
+def test_the_choice_is_the_default_of_a_profile_unless_its_agent_comes_with_a_version(tmp_path):
+    def loaded(text):
+        (tmp_path / "mine.yaml").write_text(text)
+        profile = load.load_profile(tmp_path / "mine.yaml", choose=chosen.with_choices)
+        return profile.agent.name, profile.agent.gamma, profile.optimizer.name
+
+    own = "env: {id: CartPole-v1}\nagent: {gamma: 0.5}\n"
+    assert loaded(own) == ("ppo", 0.5, "soap")
+    assert loaded(own + "version: 1") == loaded(own + "version: 2") == ("a3c", 0.5, "adam")
+    assert loaded(own + "extend: cartpole-ppo") == ("ppo", 0.5, "adam")
+    assert loaded(own + "version: 1\nextend: pendulum-ppo") == ("ppo", 0.5, "soap")
+
+
+def test_papers_keep_their_settings_and_any_atari_game_gets_the_usual_protocol():
+    for name, path in load.available().items():
+        if name.endswith(("-paper", "-classic")):
+            assert load.load_profile(path, choose=chosen.with_choices) == load.load_profile(path)
+    trained, shipped = profile_for("ALE/Pong-v5"), load.load_profile(load.locate("atari"), choose=chosen.with_choices)
+    assert (trained.env, trained.agent) == (shipped.env, with_task_defaults(shipped).agent)
+    assert (trained.env.size, trained.env.colour, trained.env.atari.noop_starts) == ((70, 80), False, 30)
 
 
 def steps_of_ppo(folder, profile):
@@ -146,6 +169,44 @@ def test_each_part_of_sacs_loss_reaches_only_its_own_weights(tmp_path):
         collector.agent.zero_grad()
         collector.agent.loss(buffer.rollout("cpu"))[1][term].backward()
         assert {name.split(".")[0] for name, p in collector.agent.named_parameters() if p.grad is not None} == reached
+
+
+def test_sacs_targets_sum_the_rewards_to_the_end_of_the_sequence_or_of_the_episode():
+    agent = make_agent(Spaces((1,), 1, "box"), AgentSettings(name="sac", gamma=0.5, normalise_rewards=False))
+    agent._soft_values = lambda observations: 8 * observations[:, 0]
+    agent.critics.forward = lambda features, actions: actions.new_zeros(*actions.shape[:-1], 2)
+    starts, truncated = torch.zeros(3, 3).bool(), torch.zeros(2, 3).bool()
+    starts[1, 1:] = truncated[0, 2] = True  # one goes on, one terminates, and one is cut off where the value is 16
+    rollout = Rollout(torch.ones(3, 3, 1), starts, torch.zeros(2, 3, 1), torch.ones(2, 3), truncated, ())
+    errors = agent.loss(rollout._replace(final_observations=torch.tensor([[2.0]])))[1]["priorities"]
+    assert (2 * errors.square()).tolist() == pytest.approx([3.5**2 + 5**2, 1 + 5**2, 9**2 + 5**2])
+
+
+@pytest.mark.parametrize(("name", "task"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1")])
+def test_a_recorded_gradient_of_replayed_steps_is_the_plain_one(tmp_path, name, task):
+    profile = profile_for(task, f"agent.name={name}", "env.max_steps=9", "replay.warm_up=200", "learner.batch=8")
+    collector = Collector(new_run(tmp_path), profile, 0, "cpu")
+    updater, source = Updater(collector.agent, profile.optimizer), Replayed(collector.agent, profile, 1)
+
+    def backward(batch):
+        whole_loss(collector.agent, batch)[0].backward()
+        return {}
+
+    traced = TracedBackward(backward)
+    while updater.updates < 30:
+        collector.play(buffer := collector.new_buffer(), buffer.steps_left, 0)
+        source.add(collector, buffer.rollout("cpu"))
+        while batch := source.take():
+            gradients = []
+            for way in (backward, traced):
+                torch.manual_seed(updater.updates)
+                updater.weights.gradient.zero_()
+                way(batch)
+                gradients.append(updater.weights.gradient.clone())
+            torch.testing.assert_close(*gradients)
+            updater.apply(gradients[0], 0)
+    recordings = [recording for recording, _ in traced._recordings.values()]
+    assert len(recordings) > 1 and not all(recording.obstacles for recording in recordings)
 
 
 def test_replay_without_priorities_draws_evenly_from_all_that_is_whole():

@@ -30,6 +30,11 @@ After = Annotated[
         help="Queue it until that run or sweep has finished. {after.run_dir} is that run's {run_dir}.",
     ),
 ]
+Source = Annotated[
+    str | None,
+    typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
+]
+Visualise = Annotated[bool, typer.Option("--visualise", "--visualize", help="Add a window in which the agent plays.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Print the plan and start nothing.")]
 
 
@@ -82,13 +87,8 @@ def up(
     profile: options.ProfileName,
     flags: options.RunFlags,
     new: NewRunFlags,
-    source: Annotated[
-        str | None,
-        typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
-    ] = None,
-    visualise: Annotated[
-        bool, typer.Option("--visualise", "--visualize", help="Add a window in which the agent plays.")
-    ] = False,
+    source: Source = None,
+    visualise: Visualise = False,
 ) -> None:
     """Start a run, and return once it works.
 
@@ -137,13 +137,8 @@ def train(
     agent: Annotated[
         str | None, typer.Option(metavar="NAME", help="ppo, sac, dqn, a3c, feudal, vtrace or r2d2. Default: chosen.")
     ] = None,
-    source: Annotated[
-        str | None,
-        typer.Option("--from", metavar="RUN", autocompletion=options.complete_run, help="Start from its weights."),
-    ] = None,
-    visualise: Annotated[
-        bool, typer.Option("--visualise", "--visualize", help="Add a window in which the agent plays.")
-    ] = False,
+    source: Source = None,
+    visualise: Visualise = False,
     print_profile: Annotated[bool, typer.Option("--print", help="Print the chosen profile and start nothing.")] = False,
 ) -> None:
     """Train a built-in agent on an environment, with settings chosen from its spaces.

@@ -12,10 +12,10 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ from rlaunch.launch.snapshot import listing
 from rlaunch.launch.snapshot.listing import is_within
 from rlaunch.launch.snapshot.record import Code, Snapshot, digest_of, hash_of
 from rlaunch.runs import private
-from rlaunch.runs.files import Record, replacing, try_lock
+from rlaunch.runs.files import Record, replacing, wait_for_lock
 from rlaunch.runs.records import Process
 from rlaunch.runs.rundir import RunDir
 
@@ -140,15 +140,9 @@ class WorkingCopy:
         self._state: State | None = None
         self._stamp = (0, 0, 0)  # of the record that `_state` was read from
 
-    @contextmanager
-    def _locked(self, patience: float) -> Iterator[None]:
-        deadline = time.monotonic() + patience
-        while not (lock := try_lock(Path(f"{self.base}.lock"))):
-            if time.monotonic() > deadline:
-                raise TryLater(f"Another process holds {self.base}.lock. Try again when it has ended.")
-            time.sleep(0.02)
-        with lock:
-            yield
+    def _locked(self, patience: float) -> IO[bytes]:
+        refusal = TryLater(f"Another process holds {self.base}.lock. Try again when it has ended.")
+        return wait_for_lock(Path(f"{self.base}.lock"), patience, refusal)
 
     # Keeping the two sides alike
 
