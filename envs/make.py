@@ -175,7 +175,7 @@ class Study(NamedTuple):
     episode_steps: int | None
     batch_multiple: int
     step_seconds: float  # of CPU time
-    step_cost: float  # what every step of random play cost, if that was always the same and none ended the task; or 0
+    costs: list[float]  # the distinct rewards of random play, negated
 
 
 def _random_play(env: Env) -> Iterator[Step]:
@@ -213,7 +213,7 @@ def study(settings: EnvSettings, fits_pictures: bool = True) -> Study:
         began, steps, costs = time.process_time(), 0, set[float]()
         for step in itertools.islice(_random_play(env), SURVEY_STEPS // 2):
             steps += 1
-            costs.add(0 if step.terminated[0] else -float(step.rewards[0]))
+            costs.add(-float(step.rewards[0]))
             for reader, own in zip(readers, pictures, strict=True):
                 own.append(np.array(reader.pick(env.latest_observation(0)), np.uint8))
         seconds, threshold = (
@@ -227,4 +227,4 @@ def study(settings: EnvSettings, fits_pictures: bool = True) -> Study:
         with closing(make_env(settings, [0], seed_globals=False)) as fitted:
             spaces = fitted.spaces
     limit = min(filter(None, (env.episode_steps, settings.max_steps)), default=None)
-    return Study(settings, spaces, threshold, limit, env.batch_multiple, seconds, max(*costs, 0) * (len(costs) == 1))
+    return Study(settings, spaces, threshold, limit, env.batch_multiple, seconds, sorted(costs))

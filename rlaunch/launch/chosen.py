@@ -26,6 +26,7 @@ from rlaunch.machine.python import NoAnswerError, ask
 Settings = dict[str, Any]
 
 SLOW_STEP_SECONDS = 0.005  # from here on, replaying a step costs less than playing another
+MAX_PRICES = 3
 BODY_JOINTS = 3  # so many continuous actions have to be coordinated
 STEPS, STEPS_TO_THRESHOLD, STEPS_WITH_REPLAY = 1_000_000, 5_000_000, 300_000
 REPLAY_BYTES, REPLAY_STEPS = 2**29, 500_000
@@ -47,7 +48,7 @@ class Task(NamedTuple):
     episode_steps: int | None
     batch_multiple: int
     step_seconds: float
-    step_cost: float
+    costs: list[float]
 
 
 def agent_for(task: Task) -> str:
@@ -107,6 +108,14 @@ def _actor_critic(task: Task, steps: int | None) -> Settings:
     return {"agent": agent | {"feudal": feudal}, "optimizer": optimizer}
 
 
+def _count_weight(task: Task) -> float:
+    """A bonus for exploring, in the task's own units, where its rewards will not lead the agent to the goal."""
+    if min(task.costs) >= 0 and (task.reward_threshold or 0) > 0:  # there is a reward that random play did not find
+        return (task.reward_threshold or 0) / 100
+    # Steps have a fixed price. A larger bonus would pay the agent for not arriving.
+    return max(min(task.costs), 0) if len(task.costs) <= MAX_PRICES else 0
+
+
 def _replay(task: Task, steps: int | None, ratio: float, **more: float) -> Settings:
     capacity = min(REPLAY_BYTES // (task.frame_bytes + 200), REPLAY_STEPS, steps or REPLAY_STEPS)
     return {"capacity": max(capacity, 20_000), "warm_up": 2000, "ratio": ratio, **more}
@@ -160,8 +169,8 @@ def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) ->
         "agent": {"name": agent, "trace": True, **_encoder(task)},
         "optimizer": _SOAP,
     }
-    if task.step_cost:  # rewards tell the agent nothing until it has found the goal by other means
-        shared["agent"]["curiosity"] = {"count_weight": 10 * task.step_cost}
+    if weight := _count_weight(task):
+        shared["agent"]["curiosity"] = {"count_weight": weight}
     return [shared, own]
 
 

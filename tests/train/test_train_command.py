@@ -70,7 +70,8 @@ def test_the_choice_follows_the_spaces_and_the_budget_and_lies_under_what_the_us
     assert (pendulum.steps, pendulum.agent.dense, pendulum.optimizer.learning_rate) == (chosen.STEPS, (7,), 0.5)
     assert profile_for("rlaunch/SparseMaze-v0").agent.convolutions != cart.agent.convolutions
     assert cart.agent.curiosity.count_weight == pendulum.agent.curiosity.count_weight == 0
-    assert profile_for("MountainCar-v0").agent.curiosity.count_weight > 0, "its random steps all cost the same"
+    assert profile_for("MountainCar-v0").agent.curiosity.count_weight == 1, "its random steps all cost that"
+    assert profile_for("MountainCarContinuous-v0").agent.curiosity.count_weight == 0.9, "nothing paid towards its 90"
     with pytest.raises(UserError, match=r"sac needs Box actions.*one of 2 actions"):
         profile_for("CartPole-v1", "agent.name=sac")
     slow = chosen.Task(**describe({"id": "Pendulum-v1"}))._replace(step_seconds=0.1)
