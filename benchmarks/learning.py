@@ -1,5 +1,6 @@
-"""Steps and CPU time until Pong's mean score over 20 games is +18, one run at a time on the whole machine.
+"""Steps and CPU time until the mean score over 20 games of deterministic Pong is +18.
 
+One run at a time has the whole machine.
 The CPU time is also given in steps of the bare emulator, which is timed before and after each run.
 """
 
@@ -17,7 +18,7 @@ TARGET = 18
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--profiles", nargs="+", default=["pong-a3c", "pong-feudal"])
+    parser.add_argument("--profiles", nargs="+", default=["pong-vtrace", "pong-r2d2"])
     parser.add_argument("--workers", type=int, default=usable_core_count())
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--emulator-seconds", type=float, default=5)

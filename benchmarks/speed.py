@@ -34,6 +34,8 @@ ROM = str(roms.get_rom_path("pong"))
 ENVIRON = {"PONG_ROM": ROM}
 PEER_VENVS = Path(tempfile.gettempdir(), f"rlaunch-peers-{os.getuid()}")
 OURS = ("pong-a3c", "pong-feudal", "pong-vtrace")
+# The game and the input that the peers get, where a profile has others.
+SAME_INPUT = ("-e", "PongDeterministic-v4", "--set=env={atari_rows: pong-playfield, size: [40, 40], frames: 2}")
 
 
 def peer_python(peer: str, venvs: Path) -> str:
@@ -56,7 +58,7 @@ def speed_of(executable: str, profile: str, seconds: float) -> float:
     """Steps per CPU-second. Each version starts and stops its own run."""
     with private_home() as home:
         try:
-            command = [executable, "up", profile, "--seed=0", "--name=run", "--mode=nohup"]
+            command = [executable, "up", profile, "--seed=0", "--name=run", "--mode=nohup", *SAME_INPUT]
             subprocess.run(command, cwd=home, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             return measure_speed(RunDir(home / "runs/run"), seconds).per_cpu_second
         finally:
@@ -95,7 +97,8 @@ def main() -> None:
     workers = ["--workers", options.workers] if options.workers else []
     with private_home():
         for profile in (*OURS, "pong-a3c-classic"):
-            ours[profile] = measure_speed(up(profile, "--seed", 0, *workers), options.seconds)
+            same = SAME_INPUT if profile in OURS else ()
+            ours[profile] = measure_speed(up(profile, "--seed", 0, *workers, *same), options.seconds)
             rlaunch("down")
 
     def report(label: str, speed: Speed, score: float | None = None) -> None:

@@ -131,7 +131,8 @@ def solve(options: argparse.Namespace) -> None:
                 print(f"{task}, seed {seed}, {name}: {result}{'' if result.has_reached else ', short of the target'}")
         own_time, their_time = (median(result.seconds for result in results) for results in sides.values())
         counts = " and ".join(str(sum(result.has_reached for result in results)) for results in sides.values())
-        times = f"{own_time:.1f} s against {their_time:.1f} s, or {own_time / their_time:.2f}"
+        bound = "" if all(result.has_reached for result in sides["Stable-Baselines3"]) else "at most "
+        times = f"{own_time:.1f} s against {their_time:.1f} s, or {bound}{own_time / their_time:.2f}"
         print(f"{task}: medians {times}; {counts} of {len(options.seeds)} seeds reached {target}", flush=True)
 
 

@@ -18,6 +18,8 @@ SHOWN = {
     "maze-icm": "It reached 80% success on five seeds of five.",
     "minigrid-feudal": "It solved its level on four seeds of five.",
     "minigrid-ppo": "It reached 0.9 on DoorKey-5x5 and 6x6 within 70,000 steps, on three seeds of three.",
+    "montezuma-feudal": NOT_SHOWN,
+    "montezuma-ppo": NOT_SHOWN,
     "montezuma-feudal-paper": NOT_SHOWN,
     "mujoco-ppo": "It scored 5,444 on HalfCheetah, 2,989 on Hopper and 3,502 on Walker2d at 1M steps (three seeds).",
     "pendulum-ppo": "It reached -200 within 81,000 steps, on three seeds of three.",

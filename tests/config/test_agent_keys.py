@@ -156,7 +156,7 @@ def test_leaving_a_task_names_what_was_made_for_it_and_each_fix_works():
     cart = notice("cartpole-ppo", "env.id=Acrobot-v1")
     assert "CartPole-v1" in cart and "target_return=450" in cart
     assert "agent.clip_rewards=true" in notice("mario-icm", "env.id=Acrobot-v1")
-    assert notice("pong-a3c", "env.id=ALE/Breakout-v5") == ""  # its crop applies only to Pong
+    assert notice("pong-a3c", "env.id=ALE/Breakout-v5") == ""
     fixes = [line.rpartition("--set ")[2] for line in notice("cartpole-a3c", "env.id=Acrobot-v1").splitlines()[1:]]
     assert len(fixes) == 2 and notice("cartpole-a3c", "env.id=Acrobot-v1", *fixes) == ""
 

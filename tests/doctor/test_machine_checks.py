@@ -29,7 +29,7 @@ def test_a_healthy_machine(cli):
         "memory",
         "disk",
     }
-    assert "PongDeterministic-v4" in checks["environment"]["detail"]
+    assert "ALE/Pong-v5" in checks["environment"]["detail"]
 
 
 def test_missing_packages_are_looked_for_in_the_interpreter_that_will_run(cli, tmp_path):

@@ -59,7 +59,7 @@ NORMALISING = "env.wrappers=[gymnasium.wrappers:NormalizeObservation]"
     ("name", "older"),
     [
         ("maze-icm", ["agent.convolutions=[{channels: 4, kernel: 3, pool: 2}]", "agent.curiosity.features=8"]),
-        ("pong-a3c", ["agent.activation=relu", "env.size=[32, 48]", "env.frames=3"]),
+        ("pong-a3c", ["agent.activation=elu", "env.size=[32, 48]", "env.frames=2"]),
         ("pong-a3c", ["env.atari_rows=[10, 200]", "env.atari.max_of_frames=true", "env.atari.full_actions=true"]),
         ("walk-feudal", ["agent.feudal.manager_memory=8", "agent.feudal.distance_weight=0.1"]),
         ("cartpole-ppo", ["agent.normalise=running", NORMALISING]),

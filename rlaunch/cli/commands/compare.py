@@ -136,7 +136,7 @@ def compare(
 
     \b
     Examples:
-      rlaunch compare pong-a3c pong-feudal --threshold 18 --plot pong.png
+      rlaunch compare pong-a3c pong-feudal --threshold 5 --plot pong.png
       rlaunch compare ppo-sweep --iqm --latex --plot ppo.pdf --size 5.5x3
       rlaunch compare ppo-sweep --metric losses/value_loss
       rlaunch compare cartpole-a3c-sweep --csv > results.csv
