@@ -93,6 +93,8 @@ def _ppo(task: Task, steps: int | None) -> Settings:
     elif is_body:  # a gait takes long to pay, and bold updates settle for standing still before one is found
         agent |= {"gae_lambda": 0.95, "entropy_weight": 0.005}
         ppo["separate_critic"], optimizer = True, {"learning_rate": 1e-3, "max_gradient_norm": 1}
+        if steps is None or steps > STEPS:  # once a gait is found, the bonus would widen the noise without end
+            agent["entropy_weight"], optimizer["half_rate_step"] = 0.001, STEPS
     else:
         agent |= {"gamma": 0.985, "entropy_weight": 0 if task.action_kind == "box" else 0.003}
         ppo |= {"epochs": 5, "critic_lambda": 0.95, "separate_critic": True}
