@@ -14,8 +14,11 @@ from torch import nn
 
 from rlaunch.config import load
 from rlaunch.envs.make import make_env
+from rlaunch.launch.chosen import with_choices
 
-profile = load.load_profile(load.locate(sys.argv[1]), list(map(load.parse_assignment, sys.argv[3:])))
+profile = load.load_profile(
+    load.locate(sys.argv[1]), list(map(load.parse_assignment, sys.argv[3:])), choose=with_choices
+)
 agent, env_count = profile.agent, profile.training_env.batch * profile.workers
 
 

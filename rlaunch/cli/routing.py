@@ -336,7 +336,7 @@ def _work_of(name: str, arguments: dict[str, Any]) -> Work | None:
     if name == "up":
         refuse_a_script(arguments["profile"])
         file = load.locate(arguments["profile"])
-        return Work([load.load_profile(file, arguments["new"].overrides(arguments["flags"]))], file, "profile")
+        return Work([load.load_outline(file, arguments["new"].overrides(arguments["flags"]))], file, "profile")
     if name == "run":
         changes = arguments["new"].overrides(arguments["flags"])
         return Work([command_profile(arguments["command"] or [], changes, arguments["metric"])])
@@ -431,7 +431,7 @@ def _doctor_work(host: Host, given: dict[str, Any]) -> Work | None:
         return None
     if file is None or transfer.is_shipped(file) or (target in host.record().runs and not changes):
         return None
-    return Work([load.load_profile(file, changes)], file, "target")
+    return Work([load.load_outline(file, changes)], file, "target")
 
 
 def _doctor(invocation: Invocation, host: Host, call: requests.Call) -> NoReturn:

@@ -84,7 +84,7 @@ def _from_starter_kit(root: MappingNode, overrides: Sequence[Override], tell: Ca
     settings = starter_kit.translate(
         root, workers, usable_core_count(), len(visible_gpus(os.environ)), tell, given={fold(o.key) for o in overrides}
     )
-    return document.from_value(settings, root.start_mark.name)
+    return document.from_value({"version": PROFILE_VERSION} | settings, root.start_mark.name)
 
 
 def _with_ancestors(path: Path, overrides: Sequence[Override], tell: Callable[[str], object]) -> list[Node]:
@@ -104,6 +104,19 @@ def _with_ancestors(path: Path, overrides: Sequence[Override], tell: Callable[[s
         except UserError as error:
             raise UserError(f"{document.where(parent)}: extend: {error}") from None
     raise UserError(f"{path}: `extend` runs in a circle, or more than {MAX_EXTENDS} profiles deep. Break it.")
+
+
+def awaits_choice(nodes: list[Node]) -> bool:
+    """Whether a profile's defaults are chosen for its task. The first file that has an agent decides."""
+    files = [dict(agent_keys.keys_in(node)).keys() for node in nodes]
+    is_fixed = next(("version" in keys for keys in files if "agent" in keys), False)
+    return not is_fixed and not any("processes" in keys for keys in files)
+
+
+def bind_unchecked(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
+    """Each value has its type, but they may not fit together until the chosen ones join them."""
+    flags = [document.nest(o.key.split("."), o.node, o.flag) for o in overrides]
+    return Binder().bind(Profile, agent_keys.without_retired([*nodes, *flags]))
 
 
 def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
@@ -138,6 +151,14 @@ def load_profile(
     for line in agent_keys.task_change_notice(as_written, profile, given) if "env.id" in given else ():
         tell(line)
     return profile
+
+
+def load_outline(path: Path, overrides: Sequence[Override] = (), tell: Callable[[str], object] = _tell_once) -> Profile:
+    """For a caller that cannot try the environment. The profile is checked as far as it can be without that."""
+    nodes = _with_ancestors(path, overrides, lambda _: None)
+    if awaits_choice(nodes) and (outline := bind_unchecked(nodes, overrides)).env and outline.agent.is_built_in:
+        return outline
+    return load_profile(path, overrides, tell)
 
 
 def amend(profile: Profile, overrides: Sequence[Override]) -> Profile:

@@ -15,8 +15,7 @@ from yaml import Node
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
-from rlaunch.config.agent_keys import keys_in, without_retired
-from rlaunch.config.binding import Binder
+from rlaunch.config.agent_keys import keys_in
 from rlaunch.config.load import Override
 from rlaunch.config.schema import Profile
 from rlaunch.launch import plan
@@ -164,7 +163,7 @@ def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) ->
     batch = max(batch // workers, 4) if agent == "ppo" else batch  # its workers share one batch
     # Enough episodes for a steady mean, yet few enough to follow the policy as it changes.
     window = min(max(20_000 // (task.episode_steps or 1000), 20), 100)
-    shared = {
+    shared: Settings = {
         "workers": 1,
         "return_window": window,
         "env": task.env | {"batch": -(-batch // task.batch_multiple) * task.batch_multiple},
@@ -192,13 +191,11 @@ def with_choices(
     nodes: list[Node], changes: Sequence[Override], tell: Callable[[str], object], ends: bool = False
 ) -> list[Node]:
     """A profile's `nodes` on top of the chosen settings. With `ends`, a goal is chosen too."""
-    flags = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
-    files = [dict(keys_in(node)).keys() for node in nodes]
-    is_fixed = next(("version" in keys for keys in files if "agent" in keys), False)  # the extended file decides
-    if is_fixed or any("processes" in keys for keys in files):
+    if not load.awaits_choice(nodes):
         return nodes
+    flags = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
     given = {key for node in (*nodes, *flags) for key, _ in keys_in(node)}
-    asked: Profile = Binder().bind(Profile, without_retired([*nodes, *flags]))
+    asked = load.bind_unchecked(nodes, changes)
     if asked.env is None or not asked.built_in or not asked.agent.is_built_in:
         return nodes
     task = _described(msgspec.json.encode(asked.env), *where_it_trains(asked, plan.caller_environ(), os.getcwd()))

@@ -111,11 +111,11 @@ def test_a_resume_keeps_the_task_and_the_network(tmp_path, setting, refusal):
 
 
 def test_a_resume_with_more_steps_goes_on_at_the_rate_that_it_had(tmp_path):
-    run, leader = saved_run(tmp_path / "old", profile_with("pendulum-ppo", "steps=1000"))
+    run, leader = saved_run(tmp_path / "old", profile_with("cartpole-ppo", "optimizer.anneal=true", "steps=1000"))
     leader.logger.count(800, [], {})
     leader.save()
     for _ in range(2):  # and so does a restart after that
-        resumed = Leader(run, profile_with("pendulum-ppo", "steps=5000"))
+        resumed = Leader(run, profile_with("cartpole-ppo", "optimizer.anneal=true", "steps=5000"))
         rates = [resumed.updater.learning_rate(step) for step in (800, 2900, 5000)]
         assert rates == pytest.approx([leader.updater.learning_rate(800) * share for share in (1, 0.5, 0)])
         resumed.logger.count(100, [], {})

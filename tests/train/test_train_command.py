@@ -93,6 +93,13 @@ def test_the_choice_is_the_default_of_a_profile_unless_its_agent_comes_with_a_ve
     assert loaded(own + "version: 1\nextend: pendulum-ppo") == ("ppo", 0.5, "soap")
 
 
+def test_keys_that_need_the_choice_are_not_refused_before_it_is_made():
+    changes = [load.parse_assignment(f"agent.ppo.{key}") for key in ("minibatches=32", "normalise_over=minibatch")]
+    assert load.load_outline(load.locate("atari"), changes).agent.ppo.minibatches == 32
+    with pytest.raises(UserError, match="would change nothing"):
+        load.load_outline(load.locate("pong-a3c"), changes)
+
+
 def test_papers_keep_their_settings_and_any_atari_game_gets_the_usual_protocol():
     for name, path in load.available().items():
         if name.endswith(("-paper", "-classic")):

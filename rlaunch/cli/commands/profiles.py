@@ -37,7 +37,7 @@ def profiles(
     for known, path in sorted(load.available().items()):
         try:
             notices: list[str] = []
-            description = load.load_profile(path, tell=notices.append).description
+            description = load.load_outline(path, tell=notices.append).description
             description += f" (`rlaunch profiles {known}` lists what differs)" * bool(notices)
         except UserError as error:
             description = f"Not valid: {error}"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
 from rlaunch.config.formats import starter_kit
+from rlaunch.launch.chosen import with_choices
 
 EXPERIMENT = """\ufeffmine:
   env: procgen_env_wrapper
@@ -109,3 +110,9 @@ def test_a_grid_is_a_sweep_and_never_one_run(tmp_path):
     for ignored in ("kl_coeff", "lr_schedule"):
         with pytest.raises(UserError, match=f"kit.yaml:1: {ignored}: rlaunch cannot sweep this grid_search"):
             translated(tmp_path, f"mine: {{run: PPO, config: {{{ignored}: {{grid_search: [0, 1]}}}}}}")
+
+
+def test_no_chosen_setting_joins_an_experiments_own(tmp_path):
+    translated(tmp_path, EXPERIMENT)
+    (path,) = tmp_path.glob("*.yaml")
+    assert load.load_profile(path, choose=with_choices) == load.load_profile(path)
