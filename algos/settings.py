@@ -73,8 +73,6 @@ class FeudalSettings(Section, frozen=True):
 
 
 class CuriositySettings(Section, frozen=True):
-    count_weight: Weight = 0.0
-    """The bonus for a sight that no episode has had, in the task's units of reward. The other keys are for ICM."""
     variant: Literal["none", "action", "state", "stateAenc"] = "none"
     """`action` predicts features that an inverse model shapes. `state` predicts pixels with a dense layer, and
     `stateAenc` with a decoder."""
@@ -100,6 +98,8 @@ class CuriositySettings(Section, frozen=True):
     """With false, the agent learns from the bonus alone."""
     negative_reward: bool = True
     """With false, the environment's negative rewards are left out."""
+    count_weight: Weight = 0.0
+    """The bonus for a sight that no episode has had, in the task's units of reward. The other keys are for ICM."""
 
 
 class PpoSettings(Section, frozen=True):
