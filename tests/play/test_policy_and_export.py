@@ -50,7 +50,7 @@ class Everything(gymnasium.Env):
 gymnasium.register("Everything-v0", Everything)
 STEPS = 30
 CASES = {
-    "feudal on Pong's pixels": ["pong-feudal"],
+    "feudal on Pong's pixels": ["pong-feudal", "env.id=PongDeterministic-v4"],  # sticky actions would differ
     "r2d2, which reads rewards": ["cartpole-r2d2", "env.id=Everything-v0", "env.options.actions=one"],
     "sac": ["cartpole-ppo", "env.id=Pendulum-v1", "agent.name=sac"],
     "ppo on a Dict, with Box actions": [

@@ -60,7 +60,7 @@ def test_each_loop_counts_every_workers_steps_and_evaluation_changes_nothing(cli
     shutil.copy(TESTS / "cued.py", cli.folder)
     settings = (f"agent.name={name}", "agent.rollout=4", "agent.gamma=0.5", "agent.normalise_rewards=true")
     own = "agent.ppo={epochs: 1, minibatches: 1}" if name == "ppo" else "agent.memory=16"
-    changes = [f"--set={s}" for s in (*settings, own, "optimizer.learning_rate=0.01")]
+    changes = [f"--set={s}" for s in (*settings, own, "optimizer.learning_rate=0.01", "optimizer.anneal=true")]
     cli.run(
         "up", "mujoco-ppo", "-e", "cued:Cued", "-w", 2, "--steps", 16_000, *changes, *LEAN, "--mode=child", "--name=run"
     )
