@@ -135,6 +135,10 @@ class ReplayAgent(Agent):
         """The epsilon of each of the `count` environments that are learned from, if the agent has an `epsilon`."""
         return np.full(count, self.epsilon)
 
+    def exploration_share(self, step: int) -> float:
+        """A factor on those rates at this step of the run."""
+        return 1.0
+
     def first_priorities(self, sequence: Rollout) -> Tensor:
         """`[B]`, for new sequences. They come without their observations."""
         return torch.ones(sequence.rewards.shape[1])

@@ -254,6 +254,10 @@ class Encoder(nn.Module):
         return self.encode(self.normaliser(observations.flatten(0, 1))).unflatten(0, observations.shape[:2])
 
 
+def encoders_of(agent: nn.Module) -> list[Encoder]:
+    return [module for module in agent.modules() if isinstance(module, Encoder)]
+
+
 class Memory(nn.Module):
     """An LSTM that forgets everything when an episode starts."""
 

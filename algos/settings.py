@@ -155,7 +155,15 @@ class R2d2Settings(ExplorationSettings, frozen=True):
 
 class DqnSettings(ExplorationSettings, frozen=True):
     target_rate: Fraction = 0.05
-    """The share of the way to the online network that the target network moves at each update."""
+    """The share of the way to the online network that the target network moves at each update. The latter acts."""
+    bins: Annotated[int, Meta(ge=1, le=1024)] = 1
+    """Above 1, a value is a histogram of so many bins from -10 to 10, which suits normalised rewards."""
+    trace_lambda: Fraction = 1.0
+    """The lambda of the targets' returns. With 1 they sum all of a sequence's rewards, and with 0 only the next."""
+    gap_weight: Momentum = 0.0
+    """A target is lowered by this share of the gap between the best action's value and its own action's."""
+    half_epsilon_step: Annotated[int, Meta(ge=1)] | None = None
+    """The exploration rates at step n are divided by 1 + n / half_epsilon_step."""
 
 
 class SacSettings(Section, frozen=True):

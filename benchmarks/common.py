@@ -112,7 +112,7 @@ def measure_speed(run: RunDir, seconds: float) -> Speed:
 class Training(NamedTuple):
     score: float
     cpu_seconds: float  # of all the run's processes, start-up included
-    worker_mib: float  # the most that one held
+    worker_mib: float  # the most that its workers, or its actors and learner, held together
     steps: int
 
 
@@ -121,10 +121,10 @@ def train(*arguments: object) -> Training:
     run = up(*arguments, "--mode=nohup", "--set=tensorboard=false")
     processes, spent, peak = processes_of(run), dict[psutil.Process, float](), 0
     loading = sum(sum(p.cpu_times()[2:4]) for p in processes["launcher"])  # the loader has exited by now
-    workers = [p for name, group in processes.items() if name.startswith("worker") for p in group]
+    workers = [p for name, group in processes.items() if name.startswith(_WORKING) for p in group]
     while any(worker.is_running() for worker in workers):
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, *(worker.memory_info().rss for worker in workers))
+            peak = max(peak, sum(worker.memory_info().rss for worker in workers))
             spent |= {p: sum(p.cpu_times()[:2]) for group in processes.values() for p in group}
         time.sleep(0.25)
     status = read_status(run)

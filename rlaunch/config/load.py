@@ -113,14 +113,17 @@ def awaits_choice(nodes: list[Node]) -> bool:
     return not is_fixed and not any("processes" in keys for keys in files)
 
 
+def as_layers(overrides: Sequence[Override]) -> list[Node]:
+    return [document.nest(o.key.split("."), o.node, o.flag) for o in overrides]
+
+
 def bind_unchecked(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
     """Each value has its type, but they may not fit together until the chosen ones join them."""
-    flags = [document.nest(o.key.split("."), o.node, o.flag) for o in overrides]
-    return Binder().bind(Profile, agent_keys.without_retired([*nodes, *flags]))
+    return Binder().bind(Profile, agent_keys.without_retired([*nodes, *as_layers(overrides)]))
 
 
 def bind_profile(nodes: list[Node], overrides: Sequence[Override]) -> Profile:
-    flags = [document.nest(o.key.split("."), o.node, o.flag) for o in overrides]
+    flags = as_layers(overrides)
     binder = Binder()
     profile = binder.bind(Profile, agent_keys.without_retired([*nodes, *flags]))
     check_profile(profile, binder)

@@ -7,7 +7,7 @@ the result, so a later release may choose otherwise. A file that has an agent an
 import functools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +15,7 @@ from yaml import Node
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
-from rlaunch.config.agent_keys import keys_in
+from rlaunch.config.agent_keys import keys_in, readers
 from rlaunch.config.load import Override
 from rlaunch.config.schema import Profile
 from rlaunch.launch import plan
@@ -25,10 +25,11 @@ from rlaunch.machine.python import NoAnswerError, ask
 Settings = dict[str, Any]
 
 SLOW_STEP_SECONDS = 0.005  # from here on, replaying a step costs less than playing another
+BATCH = 16
 MAX_PRICES = 3
 BODY_JOINTS = 3  # so many continuous actions have to be coordinated
 STEPS, STEPS_TO_THRESHOLD, STEPS_WITH_REPLAY = 1_000_000, 5_000_000, 300_000
-REPLAY_BYTES, REPLAY_STEPS = 2**29, 500_000
+REPLAY_BYTES, REPLAY_STEPS = 2**30, 500_000
 _ONLY_ACTIONS = {"sac": "box", "dqn": "discrete", "r2d2": "discrete"}
 _SOAP = {"name": "soap", "beta2": 0.99, "epsilon": 1e-8}
 
@@ -48,12 +49,14 @@ class Task(NamedTuple):
     batch_multiple: int
     step_seconds: float
     costs: list[float]
+    usual_agent: str | None
 
 
-def agent_for(task: Task) -> str:
-    """PPO needs the least CPU time, unless the environment takes most of it."""
-    off_policy = {"box": "sac", "discrete": "dqn"}.get(task.action_kind)
-    return off_policy if off_policy and task.step_seconds >= SLOW_STEP_SECONDS and not task.picture else "ppo"
+def agent_for(task: Task, given: Collection[str] = ()) -> str:
+    """PPO needs the least CPU time, unless the environment takes most of it. It also serves keys that others ignore."""
+    is_slow = task.step_seconds >= SLOW_STEP_SECONDS and not task.picture
+    other = {"box": "sac", "discrete": "dqn"}.get(task.action_kind) if is_slow else task.usual_agent
+    return other if other and all(other in readers(key) for key in given) else "ppo"
 
 
 def _convolutions(side: int) -> list[Settings]:
@@ -79,7 +82,7 @@ def _ppo(task: Task, steps: int | None) -> Settings:
     # A short budget gets short rollouts, so that it still has some sixty of them.
     is_body = task.action_kind == "box" and task.actions >= BODY_JOINTS and not task.picture
     lengths = (128, 64, 32, 16) if is_body else (64, 32, 16)
-    rollout = next((length for length in lengths if steps is None or steps >= 60 * 16 * length), 8)
+    rollout = next((length for length in lengths if steps is None or steps >= 60 * BATCH * length), 8)
     agent = {"rollout": rollout, "gae_lambda": 0.9, "value_weight": 0.5, "normalise_advantages": True}
     ppo: Settings = {"epochs": 4, "minibatches": 4, "value_clip": None}
     optimizer = {"learning_rate": 3e-3, "half_rate_step": 500_000, "max_gradient_norm": 1}
@@ -133,13 +136,31 @@ def _sac(task: Task, steps: int | None) -> Settings:
 
 
 def _dqn(task: Task, steps: int | None) -> Settings:
+    if task.picture:
+        return _dqn_on_pictures(task, steps)
     exploration = {"epsilon_spread": 4, "evaluation_envs": 4}
-    layers = {} if task.picture else {"dense": [128, 128], "activation": "relu", "layer_norm": True}
     return {
-        "agent": {"rollout": 4, "dqn": exploration, **layers},
+        "agent": {"rollout": 4, "dqn": exploration, "dense": [128, 128], "activation": "relu", "layer_norm": True},
         "learner": {"batch": 64},
-        "replay": _replay(task, steps, 4 if task.picture else 16, priority_exponent=0),
+        "replay": _replay(task, steps, 16, priority_exponent=0),
         "optimizer": {"learning_rate": 1e-3, "half_rate_step": 200_000, "max_gradient_norm": 10},
+    }
+
+
+def _dqn_on_pictures(task: Task, steps: int | None) -> Settings:
+    """Pictures are costly, so exploration fades and every environment is both learned from and scored."""
+    exploration = {"epsilon": 0.8, "epsilon_spread": 4, "half_epsilon_step": 10_000, "evaluation_envs": 0}
+    dqn = exploration | {"bins": 51, "trace_lambda": 0.8, "gap_weight": 0.5, "target_rate": 0.04}
+    # Returns of several steps are those of the policy that played, so the buffer holds only recent ones.
+    replay = _replay(task, min(steps or STEPS, 120_000), 4, warm_up=4000)
+    optimizer: Settings = {"learning_rate": 2.5e-3, "anneal": steps is not None, "max_gradient_norm": 10}
+    if steps is None or steps > STEPS:  # the rate that learns fastest is too noisy to keep for long
+        optimizer["half_rate_step"] = STEPS
+    return {
+        "agent": {"rollout": 8, "dense": [256, 256], "scaled_reward_limit": 10, "dqn": dqn},
+        "learner": {"batch": 32},
+        "replay": replay | {"priority_exponent": 0.7, "importance_exponent": 0.4},
+        "optimizer": optimizer,
     }
 
 
@@ -158,9 +179,7 @@ _BY_AGENT = {"ppo": _ppo, "sac": _sac, "dqn": _dqn, "r2d2": _r2d2}
 
 def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) -> list[Settings]:
     """Layers of a profile, the weakest first."""
-    own = _BY_AGENT.get(agent, _actor_critic)(task, steps)
-    batch = own.pop("env", {}).get("batch", 16)
-    batch = max(batch // workers, 4) if agent == "ppo" else batch  # its workers share one batch
+    batch = max(BATCH // workers, 4) if agent == "ppo" else BATCH  # its workers share one batch
     # Enough episodes for a steady mean, yet few enough to follow the policy as it changes.
     window = min(max(20_000 // (task.episode_steps or 1000), 20), 100)
     shared: Settings = {
@@ -172,7 +191,7 @@ def settings_for(task: Task, agent: str, steps: int | None, workers: int = 1) ->
     }
     if weight := _count_weight(task):
         shared["agent"]["curiosity"] = {"count_weight": weight}
-    return [shared, own]
+    return [shared, _BY_AGENT.get(agent, _actor_critic)(task, steps)]
 
 
 @functools.cache
@@ -193,13 +212,12 @@ def with_choices(
     """A profile's `nodes` on top of the chosen settings. With `ends`, a goal is chosen too."""
     if not load.awaits_choice(nodes):
         return nodes
-    flags = [document.nest(change.key.split("."), change.node, change.flag) for change in changes]
-    given = {key for node in (*nodes, *flags) for key, _ in keys_in(node)}
+    given = {key for node in (*nodes, *load.as_layers(changes)) for key, _ in keys_in(node)}
     asked = load.bind_unchecked(nodes, changes)
     if asked.env is None or not asked.built_in or not asked.agent.is_built_in:
         return nodes
     task = _described(msgspec.json.encode(asked.env), *where_it_trains(asked, plan.caller_environ(), os.getcwd()))
-    agent = asked.agent.name if "agent.name" in given else agent_for(task)
+    agent = asked.agent.name if "agent.name" in given else agent_for(task, given)
     if _ONLY_ACTIONS.get(agent, task.action_kind) != task.action_kind:
         kind = _ONLY_ACTIONS[agent].title()
         raise UserError(f"{agent} needs {kind} actions, and {asked.env.id} has {task.summary}. Choose ppo.")

@@ -87,11 +87,11 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 
 def wait_for_lock(path: Path, patience: float = math.inf, refusal: Exception | None = None) -> IO[bytes]:
-    """Raises `refusal` if another process still holds it after `patience` seconds."""
+    """Raises `refusal`, or TimeoutError, if another process still holds it after `patience` seconds."""
     deadline = time.monotonic() + patience
     while not (lock := try_lock(path)):
-        if refusal and time.monotonic() >= deadline:
-            raise refusal
+        if time.monotonic() >= deadline:
+            raise refusal or TimeoutError(f"{path} is still locked")
         time.sleep(0.02)
     return lock
 

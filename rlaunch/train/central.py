@@ -124,18 +124,24 @@ class Inference:
         if active != self._active and isinstance(agent, ReplayAgent) and agent.epsilon is not None:
             # Dealt out in turn, so that every actor has environments with both high and low rates.
             rates = agent.exploration_rates(len(active) * (self._batch - agent.evaluation_envs))
-            evaluating = np.full(agent.evaluation_envs, agent.epsilon)
-            self._epsilons = {a: np.concatenate([evaluating, rates[i :: len(active)]]) for i, a in enumerate(active)}
+            self._epsilons = {actor: rates[place :: len(active)] for place, actor in enumerate(active)}
         self._active = active
 
+    def _epsilons_of(self, actors: list[int], step: int) -> Array | None:
+        agent = self._agent
+        if not isinstance(agent, ReplayAgent) or agent.epsilon is None:
+            return None
+        evaluating, share = np.full(agent.evaluation_envs, agent.epsilon), agent.exploration_share(step)
+        return np.concatenate([rates for actor in actors for rates in (evaluating, share * self._epsilons[actor])])
+
     @torch.inference_mode()
-    def _choose(self, actors: list[int]) -> None:
+    def _choose(self, actors: list[int], step: int) -> None:
         streams = [self.streams[actor] for actor in actors]
         actions, outputs, state = self._policy.choose(
             np.concatenate([stream.observations for stream in streams]),
             np.concatenate([stream.starts for stream in streams]),
             join_states([stream.state for stream in streams]),
-            np.concatenate([self._epsilons[actor] for actor in actors]) if self._epsilons else None,
+            self._epsilons_of(actors, step),
         )
         if not np.isfinite(outputs).all():  # or one bad observation would leave NaN in the memory for good
             state = tuple(part.nan_to_num(0, 0, 0) for part in state)
@@ -146,7 +152,7 @@ class Inference:
     def answer(self, step: int) -> list[tuple[bytes, Actions]]:
         self._note_active()
         if undecided := [actor for actor in self._waiting if self.streams[actor].choice is None]:
-            self._choose(undecided)
+            self._choose(undecided, step)
         streams = [self.streams[actor] for actor in self._waiting]
         self._waiting.clear()
         return [(s.sender, Actions(s.serial, s.choice.actions.tolist(), step)) for s in streams if s.choice]

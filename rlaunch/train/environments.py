@@ -15,7 +15,6 @@ from rlaunch.envs.batch import Game
 from rlaunch.envs.families import find_family
 from rlaunch.envs.make import derive_seeds, make_env, study
 from rlaunch.envs.settings import EnvSettings
-from rlaunch.runs.files import Record
 from rlaunch.runs.records import Visits
 from rlaunch.runs.rundir import RunDir
 from rlaunch.train.novelty import Novelty
@@ -23,23 +22,10 @@ from rlaunch.train.novelty import Novelty
 FIRST_SAVE_SECONDS, SAVE_SECONDS = 1.0, 10.0
 
 
-class VisitKeeper:
-    """Keeps where the environments have been, so that a restart or a resume does not begin with an empty map."""
-
-    def __init__(self, record: Record[Visits], envs: Sequence[Game]) -> None:
-        self._record, self._envs = record, envs
-        empty = envs[0].visits()
-        self._due = math.inf if empty is None else time.monotonic() + FIRST_SAVE_SECONDS
-        if empty is not None and (earlier := record.read()):
-            for env, counts in zip(envs, earlier.counts, strict=False):  # a resume may change the batch
-                if len(counts) == empty.size:
-                    env.add_visits(np.reshape(counts, empty.shape))
-
-    def save_if_due(self) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + SAVE_SECONDS
-            with suppress(OSError):  # the keeper reports a full disk
-                self._record.write(Visits([np.ravel(env.visits()).tolist() for env in self._envs]))  # type: ignore[arg-type]
+def _restore_visits(envs: Sequence[Game], earlier: Visits) -> None:
+    for env, counts in zip(envs, earlier.counts, strict=False):  # a resume may change the batch
+        if (empty := env.visits()) is not None and len(counts) == empty.size:
+            env.add_visits(np.reshape(counts, empty.shape))
 
 
 class WorkerEnvs:
@@ -53,8 +39,11 @@ class WorkerEnvs:
             profile.training_env, env_seeds, bool(clip_seconds), training=True, state=run.wrapper_state.read()
         )
         self._wrapper_state = run.wrapper_state if index == 0 else None
-        self._visits = VisitKeeper(run.visits(name), self.env.envs)
-        self._novelty, self._novelty_path, self._novelty_due = None, run.novelty(name), time.monotonic() + SAVE_SECONDS
+        self._save_due = time.monotonic() + FIRST_SAVE_SECONDS
+        self._visits = run.visits(name) if self.env.envs[0].visits() is not None else None
+        if self._visits and (earlier := self._visits.read()):
+            _restore_visits(self.env.envs, earlier)
+        self._novelty, self._novelty_path = None, run.novelty(name)
         if weight := profile.agent.curiosity.count_weight:
             self._novelty = Novelty(weight, self.env.frame_shape, self.env.observations)
             self._novelty.load(self._novelty_path)
@@ -68,12 +57,18 @@ class WorkerEnvs:
         step = self.env.step(actions)
         return self._novelty.rewarded(step) if self._novelty else step
 
+    def _save_exploration(self) -> None:
+        """So that a restart or a resume begins with neither an empty map nor a bonus for everything."""
+        if self._visits:
+            self._visits.write(Visits([np.ravel(env.visits()).tolist() for env in self.env.envs]))  # type: ignore[arg-type]
+        if self._novelty:
+            self._novelty.save(self._novelty_path)
+
     def observe(self, global_step: int) -> None:
-        self._visits.save_if_due()
-        if self._novelty and (now := time.monotonic()) >= self._novelty_due:
-            self._novelty_due = now + SAVE_SECONDS
+        if (now := time.monotonic()) >= self._save_due:
+            self._save_due = now + SAVE_SECONDS
             with suppress(OSError):  # the keeper reports a full disk
-                self._novelty.save(self._novelty_path)
+                self._save_exploration()
         if self._wrapper_state and (state := self.env.wrapper_state_if_moved()):
             with suppress(OSError):  # the keeper reports a full disk
                 self._wrapper_state.write(state)
@@ -84,7 +79,8 @@ class WorkerEnvs:
 def describe(settings: dict[str, Any]) -> dict[str, Any]:
     """The fields of `chosen.Task`, for the launcher, which imports no environment."""
     given = msgspec.convert(settings, EnvSettings)
-    protocol = find_family(given)[0].usual_settings
+    family = find_family(given)[0]
+    protocol = family.usual_settings
     found = study(msgspec.convert(settings | protocol, EnvSettings), fits_pictures="size" not in protocol)
     spaces, env = found.spaces, found.settings
     parts = spaces.parts or (Part("", "image" if spaces.is_image else "vector", spaces.shape),)
@@ -93,6 +89,7 @@ def describe(settings: dict[str, Any]) -> dict[str, Any]:
     seen = " and ".join(part.describe() for part in parts)
     return {
         "env": fitted | protocol,
+        "usual_agent": family.usual_agent,
         "picture": picture,
         "has_grid": any(part.kind == "grid" for part in parts),
         "frame_bytes": math.prod(spaces.shape) * (1 if spaces.is_image else 4) // (env.frames if picture else 1),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rlaunch.algos.agent import Agent
-from rlaunch.algos.networks import Encoder
+from rlaunch.algos.networks import encoders_of
 from rlaunch.common.errors import RunError
 from rlaunch.config.schema import Profile
 from rlaunch.runs.rundir import RunDir
@@ -33,12 +33,8 @@ def choose_device(run: RunDir, profile: Profile) -> str:
     return "cpu"
 
 
-def _encoders(agent: nn.Module) -> list[Encoder]:
-    return [module for module in agent.modules() if isinstance(module, Encoder)]
-
-
 def set_mixed_precision(agent: nn.Module, is_on: bool) -> None:
-    for encoder in _encoders(agent):
+    for encoder in encoders_of(agent):
         encoder.mixed_precision = is_on
 
 
@@ -53,7 +49,7 @@ def uses_bfloat16(precision: str, device: str, synchronous: Agent | None = None)
         return False
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    is_wide = synchronous is not None and any(e.widest >= MIN_BFLOAT16_WIDTH for e in _encoders(synchronous))
+    is_wide = synchronous is not None and any(e.widest >= MIN_BFLOAT16_WIDTH for e in encoders_of(synchronous))
     return is_wide and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from rlaunch.algos.agent import Agent
-from rlaunch.algos.networks import Encoder
+from rlaunch.algos.networks import encoders_of
 
 Call = Callable[[], object]
 Step = Callable[..., Sequence[Tensor]]
@@ -210,8 +210,7 @@ class TracedStep:
 
 
 def traces_gradient(agent: Agent) -> bool:
-    encoders = [module for module in agent.modules() if isinstance(module, Encoder)]
-    is_small = all(encoder.widest <= MAX_TRACED_WIDTH for encoder in encoders) and next(agent.parameters()).is_cpu
+    is_small = all(e.widest <= MAX_TRACED_WIDTH for e in encoders_of(agent)) and next(agent.parameters()).is_cpu
     return is_small and agent.settings.trace and agent.settings.is_built_in
 
 

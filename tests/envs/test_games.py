@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from harness import eventually
+from in_process import new_run, profile_with
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from rlaunch.common.errors import UserError
@@ -19,8 +20,7 @@ from rlaunch.envs.make import make_env
 from rlaunch.envs.protocols import PROCGEN_SCORES
 from rlaunch.envs.settings import EnvSettings, MarioSettings, ProcgenSettings
 from rlaunch.runs import migrations
-from rlaunch.runs.rundir import RunDir
-from rlaunch.train.environments import VisitKeeper
+from rlaunch.train.environments import WorkerEnvs
 
 pytestmark = pytest.mark.xdist_group("games")  # Procgen takes seconds to load, once in each process
 LEFT, STAY, RIGHT = 1, 4, 7
@@ -59,12 +59,12 @@ def test_doom_dense_starts_anywhere_and_ends_at_the_goal_or_in_525_steps():
 
 def test_dooms_map_share_goes_on_in_the_games_of_a_later_worker(tmp_path, monkeypatch):
     monkeypatch.setattr("rlaunch.train.environments.FIRST_SAVE_SECONDS", 0)
-    record, shares = RunDir(tmp_path).visits("worker-0"), []
+    run, profile, shares = new_run(tmp_path), profile_with("doom-icm-sparse", "env.batch=1"), []
     for actions in ([0] * 10 + [1] * 6 + [0] * 20, []):
-        with closing(make_env(EnvSettings("doom-sparse"), [0])) as env:
-            keeper, first = VisitKeeper(record, env.envs), env.envs[0].facts()["map_share"]
+        with closing((envs := WorkerEnvs(run, profile, "worker-0", 0)).env) as env:
+            first = env.envs[0].facts()["map_share"]
             play(env, actions)
-            keeper.save_if_due()
+            envs.observe(0)
             shares += [first, env.envs[0].facts()["map_share"]]
     assert shares[0] < shares[1] == shares[2]
 

@@ -57,6 +57,7 @@ def test_the_bonus_reaches_the_agent_but_not_the_score_and_its_counts_outlive_th
             envs.observe(0)
         return sum(rewards), step.episodes[0]
 
+    monkeypatch.setattr(environments, "FIRST_SAVE_SECONDS", 0)
     monkeypatch.setattr(environments, "SAVE_SECONDS", 0)
     run = new_run(tmp_path)
     profile = profile_with("rooms-feudal", "env.batch=1", "env.max_steps=20", "agent.curiosity.count_weight=2")
