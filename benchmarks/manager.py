@@ -1,4 +1,4 @@
-"""Does FeUdal's manager matter? FeUdal, A3C with an LSTM, and FeUdal with an untrained manager, with the same steps.
+"""Does FeUdal's manager matter? It meets A3C, with and without a bonus, and an untrained manager, at the same steps.
 
 Each final checkpoint plays with its own goals, and a trained manager's also with constant and with shuffled ones.
 """
@@ -19,10 +19,16 @@ SOLVED = 0.5
 EPISODES = 50
 # A3C had as many tuning trials as FeUdal, and learned in none. This setting was the only one that ever met a reward.
 A3C = ["agent.name=a3c", "agent.normalise_advantages=true"]
+# With FeUdal's own entropy weight and lambda, A3C did not follow the bonus far enough.
+BONUS = [
+    "agent.curiosity.count_weight=0.1", "agent.normalise_rewards=true", "agent.entropy_weight=0.003",
+    "agent.gae_lambda=0.95",
+]  # fmt: skip
 PROFILES = ["rooms-feudal", "minigrid-feudal"]
 VARIANTS = {
     "feudal": [],
     "a3c": A3C,
+    "a3c-bonus": [*A3C, *BONUS],
     "untrained": ["agent.feudal.manager_weight=0"],
     # The best of six trials, in the rooms.
     "untrained-paid": ["agent.feudal.manager_weight=0", "agent.feudal.game_weight=100", "agent.gae_lambda=0.95"],
