@@ -23,12 +23,13 @@ PUBLISHED = {"Pong": -6.8, "Breakout": 24, "Boxing": 16, "SpaceInvaders": 415, "
 
 
 class Results:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, agent: str) -> None:
+        self._folder, self._agent = folder, agent
 
     def ours(self, game: str, seed: int) -> Training:
-        if not (file := self._folder / f"{game}-{seed}.json").exists():
-            result = train("atari", "-e", f"ALE/{game}-v5", "--seed", seed, "--name", file.stem)
+        if not (file := self._folder / f"{game}-{seed}-{self._agent}.json").exists():
+            agent = f"--set=agent.name={self._agent}"
+            result = train("atari", "-e", f"ALE/{game}-v5", "--seed", seed, "--name", file.stem, agent)
             file.write_text(json.dumps(result._asdict()))
         return Training(**json.loads(file.read_text()))
 
@@ -47,13 +48,15 @@ def describe(result: Training) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, required=True, help="a folder, which also keeps the runs")
+    parser.add_argument("--agent", default="ppo", choices=["ppo", "dqn"])
     parser.add_argument("--games", nargs="+", default=list(PUBLISHED))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--peer-games", nargs="*", default=["Breakout", "Boxing"])
     parser.add_argument("--parallel", type=int, default=usable_core_count())
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
-    results, runs = Results(options.results), [(game, seed) for seed in options.seeds for game in options.games]
+    results = Results(options.results, options.agent)
+    runs = [(game, seed) for seed in options.seeds for game in options.games]
     with private_home(options.results), ThreadPoolExecutor(options.parallel) as pool:
         for (game, seed), result in zip(runs, pool.map(lambda run: results.ours(*run), runs), strict=True):
             print(f"{game}, seed {seed}: {describe(result)}", flush=True)

@@ -89,8 +89,6 @@ class Family:
     reference_scores: Callable[[str, EnvSettings], tuple[float, float] | None] | None = None
     # The rules that a score was earned under, in words. With it, the reference scores are taken as a human's.
     protocol: Callable[[EnvSettings], str] | None = None
-    # The built-in agent that is chosen for its tasks, where another has been shown to do better than PPO.
-    usual_agent: str | None = None
 
     @property
     def has_levels(self) -> bool:
@@ -125,7 +123,7 @@ FAMILIES = (
         name="atari", parse=protocols.atari_game, make_game="rlaunch.envs.montezuma:make_game", packages=("ale_py",),
         make_gymnasium="rlaunch.envs.atari:make_gymnasium_env", keys=("atari", "atari_rows"),
         reference_scores=protocols.atari_scores, protocol=protocols.atari_protocol,
-        usual_settings=protocols.ATARI_SETTINGS, usual_agent="dqn",
+        usual_settings=protocols.ATARI_SETTINGS,
     ),
     Family(
         name="doom", ids=DOOM_IDS, parse=_doom_task, make_game="rlaunch.envs.doom:DoomGame",

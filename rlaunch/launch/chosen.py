@@ -7,7 +7,7 @@ the result, so a later release may choose otherwise. A file that has an agent an
 import functools
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +15,7 @@ from yaml import Node
 
 from rlaunch.common.errors import UserError
 from rlaunch.config import document, load
-from rlaunch.config.agent_keys import keys_in, readers
+from rlaunch.config.agent_keys import keys_in
 from rlaunch.config.load import Override
 from rlaunch.config.schema import Profile
 from rlaunch.launch import plan
@@ -49,14 +49,12 @@ class Task(NamedTuple):
     batch_multiple: int
     step_seconds: float
     costs: list[float]
-    usual_agent: str | None
 
 
-def agent_for(task: Task, given: Collection[str] = ()) -> str:
-    """PPO needs the least CPU time, unless the environment takes most of it. It also serves keys that others ignore."""
-    is_slow = task.step_seconds >= SLOW_STEP_SECONDS and not task.picture
-    other = {"box": "sac", "discrete": "dqn"}.get(task.action_kind) if is_slow else task.usual_agent
-    return other if other and all(other in readers(key) for key in given) else "ppo"
+def agent_for(task: Task) -> str:
+    """PPO needs the least CPU time, unless the environment takes most of it."""
+    off_policy = {"box": "sac", "discrete": "dqn"}.get(task.action_kind)
+    return off_policy if off_policy and task.step_seconds >= SLOW_STEP_SECONDS and not task.picture else "ppo"
 
 
 def _convolutions(side: int) -> list[Settings]:
@@ -217,7 +215,7 @@ def with_choices(
     if asked.env is None or not asked.built_in or not asked.agent.is_built_in:
         return nodes
     task = _described(msgspec.json.encode(asked.env), *where_it_trains(asked, plan.caller_environ(), os.getcwd()))
-    agent = asked.agent.name if "agent.name" in given else agent_for(task, given)
+    agent = asked.agent.name if "agent.name" in given else agent_for(task)
     if _ONLY_ACTIONS.get(agent, task.action_kind) != task.action_kind:
         kind = _ONLY_ACTIONS[agent].title()
         raise UserError(f"{agent} needs {kind} actions, and {asked.env.id} has {task.summary}. Choose ppo.")

@@ -79,8 +79,7 @@ class WorkerEnvs:
 def describe(settings: dict[str, Any]) -> dict[str, Any]:
     """The fields of `chosen.Task`, for the launcher, which imports no environment."""
     given = msgspec.convert(settings, EnvSettings)
-    family = find_family(given)[0]
-    protocol = family.usual_settings
+    protocol = find_family(given)[0].usual_settings
     found = study(msgspec.convert(settings | protocol, EnvSettings), fits_pictures="size" not in protocol)
     spaces, env = found.spaces, found.settings
     parts = spaces.parts or (Part("", "image" if spaces.is_image else "vector", spaces.shape),)
@@ -89,7 +88,6 @@ def describe(settings: dict[str, Any]) -> dict[str, Any]:
     seen = " and ".join(part.describe() for part in parts)
     return {
         "env": fitted | protocol,
-        "usual_agent": family.usual_agent,
         "picture": picture,
         "has_grid": any(part.kind == "grid" for part in parts),
         "frame_bytes": math.prod(spaces.shape) * (1 if spaces.is_image else 4) // (env.frames if picture else 1),

@@ -95,7 +95,7 @@ def test_the_choice_is_the_default_of_a_profile_unless_its_agent_comes_with_a_ve
 
 def test_keys_that_need_the_choice_are_not_refused_before_it_is_made():
     changes = [load.parse_assignment(f"agent.ppo.{key}") for key in ("minibatches=32", "normalise_over=minibatch")]
-    assert load.load_outline(load.locate("mujoco-ppo"), changes).agent.ppo.minibatches == 32
+    assert load.load_outline(load.locate("atari"), changes).agent.ppo.minibatches == 32
     with pytest.raises(UserError, match="would change nothing"):
         load.load_outline(load.locate("pong-a3c"), changes)
 
@@ -107,8 +107,8 @@ def test_papers_keep_their_settings_and_any_atari_game_gets_the_usual_protocol()
     trained, shipped = profile_for("ALE/Pong-v5"), load.load_profile(load.locate("atari"), choose=chosen.with_choices)
     assert (trained.env, trained.agent) == (shipped.env, with_task_defaults(shipped).agent)
     assert (trained.env.size, trained.env.colour, trained.env.atari.noop_starts) == ((70, 80), False, 30)
-    assert trained.agent.name == "dqn" and trained.agent.dqn.bins > 1
-    assert profile_for("ALE/Pong-v5", "agent.memory=64").agent.name == "ppo", "DQN would refuse that key"
+    replayed = profile_for("ALE/Pong-v5", "agent.name=dqn")
+    assert replayed.env == trained.env and replayed.agent.dqn.bins > 1 and replayed.agent.normalises_rewards
 
 
 def steps_of_ppo(folder, profile):
