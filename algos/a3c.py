@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import Agent
+from rlaunch.algos.agent import Agent, errors_and_advantages, importance, with_ratios
 from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.rollout import Rollout, State
@@ -12,7 +12,7 @@ from rlaunch.envs.base import Spaces
 
 
 class A3C(Agent):
-    traceable = True
+    traceable = replayable = True
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
@@ -41,11 +41,9 @@ class A3C(Agent):
         final_values = self.critic(features[spliced.finals]).squeeze(-1)
         return rollout.bootstrapped(final_values, self.settings.gamma, detach=False)
 
-    def _advantages(self, rollout: Rollout, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """How far each value is from its target, and what each action is credited with."""
-        gamma, gae_lambda = self.settings.gamma, self.settings.gae_lambda
-        advantage = losses.advantages(rollout.rewards, values, rollout.starts[1:], rollout.truncated, gamma, gae_lambda)
-        return advantage, advantage
+    @property
+    def _is_off_policy(self) -> bool:
+        return self.settings.replays > 0
 
     def loss(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
         settings, distribution = self.settings, self.action_distribution
@@ -53,10 +51,12 @@ class A3C(Agent):
         logits, features, _ = self(rollout.observations, rollout.starts, rollout.state)
         values = self.critic(features).squeeze(-1)
         rollout = self._bootstrapped(rollout)
-        advantage, credit = self._advantages(rollout, logits[:-1].detach(), values.detach())
-        credit = losses.standardised(credit) if settings.normalise_advantages else credit
+        rollout = with_ratios(self, rollout, logits[:-1]) if self._is_off_policy else rollout
+        errors, advantages = errors_and_advantages(self, rollout, values, settings.gamma, settings.gae_lambda)
+        advantages = losses.standardised(advantages) if settings.normalise_advantages else advantages
+        credit = advantages * importance(self, rollout)
         policy_loss, entropy = losses.policy_loss_and_entropy(logits[:-1], rollout.actions, credit, distribution)
-        through_finals = losses.bootstrap_loss(rollout.rewards, advantage, rollout.starts, decay)
-        value_loss = losses.critic_loss(values, advantage) + through_finals
+        through_finals = losses.bootstrap_loss(rollout.rewards, errors, rollout.starts, decay)
+        value_loss = losses.critic_loss(values, errors) + through_finals
         total = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}

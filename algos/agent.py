@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlaunch.algos import losses
 from rlaunch.algos.distributions import make_distribution
 from rlaunch.algos.normalisation import RewardNormaliser
 from rlaunch.algos.rollout import Rollout, State
@@ -24,10 +25,13 @@ class Agent(nn.Module):
     epsilon: float | None = None
     # Whether `act` depends on nothing but its arguments and the weights, so that `agent.trace` may replay it.
     traceable = False
+    # Whether it corrects for the older policy of an earlier rollout, so that `agent.replays` may give it such ones.
+    replayable = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.traceable = vars(cls).get("traceable", False)  # a parent cannot vouch for what its subclass adds
+        # A parent cannot vouch for what its subclass adds.
+        cls.traceable, cls.replayable = (vars(cls).get(name, False) for name in ("traceable", "replayable"))
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__()
@@ -70,6 +74,38 @@ class Agent(nn.Module):
         raise NotImplementedError
 
 
+@torch.no_grad()
+def with_ratios(agent: Agent, rollout: Rollout, parameters: Tensor) -> Rollout:
+    """`parameters` are those of the present policy's action distributions at the rollout's steps."""
+    assert rollout.outputs is not None
+    distribution = agent.action_distribution
+    acted = distribution.log_probability(rollout.outputs[..., : distribution.size], rollout.actions)
+    return rollout._replace(ratios=(distribution.log_probability(parameters, rollout.actions) - acted).exp())
+
+
+def importance(agent: Agent, rollout: Rollout) -> Tensor | float:
+    """V-trace's rho, the weight of each action's advantage. Apply it after standardising the advantages.
+
+    Otherwise their mean would go on pushing at actions that the policy has given up, until it had no entropy left.
+    """
+    return 1.0 if rollout.ratios is None else rollout.ratios.clamp(max=agent.settings.vtrace.rho_clip)
+
+
+def errors_and_advantages(
+    agent: Agent, rollout: Rollout, values: Tensor, gamma: float, trace_lambda: float
+) -> tuple[Tensor, Tensor]:
+    """How far each value is from its target, and the advantage of each action.
+
+    Both are generalised advantages, unless the rollout has `ratios`, with which V-trace corrects them.
+    """
+    ended = rollout.starts[1:]
+    if rollout.ratios is None:
+        advantages = losses.advantages(rollout.rewards, values, ended, rollout.truncated, gamma, trace_lambda)
+        return advantages, advantages
+    rho, c = importance(agent, rollout), rollout.ratios.clamp(max=agent.settings.vtrace.trace_clip)
+    return losses.vtrace(rollout.rewards, values, gamma * ~ended, rollout.truncated, rho, c, trace_lambda)
+
+
 def with_normalised_rewards(agent: Agent, rollout: Rollout) -> Rollout:
     """Rewards are normalised when they are learned from, so that a replay buffer never holds an outdated scale."""
     return rollout if agent.reward_normaliser is None else agent.reward_normaliser(rollout)
@@ -101,6 +137,10 @@ class SynchronousAgent(Agent):
 
     def after_rollout(self, rollout: Rollout, total: Total) -> None:
         """Called in each worker once it has played, before any bonus or normalisation changes the rewards."""
+
+    def revisit(self, rollout: Rollout) -> Rollout:
+        """What `prepare` gets of an earlier rollout, with `agent.replays`."""
+        return rollout
 
     def prepare(self, rollout: Rollout, total: Total) -> tuple[Any, dict[str, Tensor]]:
         """The batch that `sample_loss` gets in every epoch, and scalars to log."""

@@ -73,9 +73,11 @@ def problems(profile: Training) -> Iterator[Problem]:
         yield Problem("replay.capacity", f"is too small for replay.warm_up and env.batch. Raise it to {least:,}.")
 
 
-def replay_bytes_per_step(agent: AgentSettings, frame_bytes: int) -> int:
+def replay_bytes_per_step(agent: AgentSettings, frame_bytes: int, frames: int) -> int:
     """A frame and its link, and a step's share of its sequences and of their recurrent states. 0 without replay."""
     reads = agent.algorithm.reads
+    if agent.replays and "agent.replays" in reads:  # rollouts are kept as they were played, with every stack of frames
+        return frames * frame_bytes * (agent.rollout + 1) // agent.rollout + 8 * (agent.memory or 0) + 200
     sequence = 22 * (_burn_in(agent) + agent.rollout + 1) + 8 * agent.memory_size * ("agent.memory" in reads) + 100
     return frame_bytes + 8 + sequence // agent.rollout if "replay" in reads else 0
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import Agent
+from rlaunch.algos.agent import Agent, errors_and_advantages, importance, with_ratios
 from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.feudal_additions import PerceptManager, RandomGoals, StepDistances, novelty
 from rlaunch.algos.goal_space import (
@@ -43,7 +43,7 @@ class FeudalState(NamedTuple):
 
 
 class FeUdal(Agent):
-    traceable = True
+    traceable = replayable = True
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
@@ -159,10 +159,9 @@ class FeUdal(Agent):
             critics = zip(rewarded, self._values(out), gammas, strict=True)
             rewarded = [own.bootstrapped(final[spliced.finals], gamma, detach=False) for own, final, gamma in critics]
         for own, own_values, gamma, gae_lambda in zip(rewarded, values, gammas, lambdas, strict=True):
-            ends = (own.starts[1:], own.truncated)
-            advantage = losses.advantages(own.rewards, own_values, *ends, gamma, gae_lambda)
-            through_finals = losses.bootstrap_loss(own.rewards, advantage, own.starts, gamma * gae_lambda)
-            yield advantage, losses.critic_loss(own_values, advantage) + through_finals
+            errors, advantages = errors_and_advantages(self, own, own_values, gamma, gae_lambda)
+            through_finals = losses.bootstrap_loss(own.rewards, errors, own.starts, gamma * gae_lambda)
+            yield advantages, losses.critic_loss(own_values, errors) + through_finals
 
     def _manager_terms(self, out: Outputs, advantage: Tensor) -> dict[str, Tensor]:
         """The transition policy gradient, -A_t cos(s_{t+c} - s_t, g_t).
@@ -179,10 +178,11 @@ class FeUdal(Agent):
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
         out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
+        rollout = with_ratios(self, rollout, out.logits[:-1]) if self.settings.replays else rollout
         advantages, value_losses = zip(*self._critique(rollout, out), strict=True)
         manager_advantage, game_advantage, intrinsic_advantage = advantages
         manager_value_loss, value_loss, intrinsic_value_loss = value_losses
-        credit = self.space.worker_credit(game_advantage, intrinsic_advantage)
+        credit = self.space.worker_credit(game_advantage, intrinsic_advantage) * importance(self, rollout)
         policy_loss, entropy = losses.policy_loss_and_entropy(
             out.logits[:-1], rollout.actions, credit, self.action_distribution
         )

@@ -41,19 +41,19 @@ def vtrace(
     values: Tensor,
     discounts: Tensor,
     truncated: Tensor,
-    rho: Tensor,
+    rho: Tensor | float,
     c: Tensor,
     trace_lambda: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al. 2018, equation 1): v_t - V_t = rho_t d_t + gamma lambda c_t (v_{t+1} - V_{t+1}).
 
-    Returns that, and the policy's advantage rho_t (d_t + gamma lambda (v_{t+1} - V_{t+1})). `rho` and `c` are
-    the clipped importance ratios, and `discounts` are 0 where an episode ends. Shapes are as for `advantages`.
+    Returns that, and the advantage d_t + gamma lambda (v_{t+1} - V_{t+1}), which the policy weights by rho_t. `rho` and
+    `c` are the clipped importance ratios, and `discounts` are 0 where an episode ends. Shapes are as for `advantages`.
     """
     errors, traces = _errors(rewards, values, discounts, truncated), discounts * trace_lambda
     corrections = _accumulate(rho * errors, traces * c)
     errors[:-1] += traces[:-1] * corrections[1:]
-    return corrections, rho * errors
+    return corrections, errors
 
 
 @torch.no_grad()

@@ -35,6 +35,8 @@ class Rollout(NamedTuple):
     game_rewards: Tensor | None = None  # [T, B], where curiosity or normalisation has changed `rewards`
     # [N, ...], what each of the N truncated steps led to, ordered like `rewards[truncated]`. None if there is none.
     final_observations: Tensor | None = None
+    # [T, B], where an older policy played: how many times as likely the present one is to take each action.
+    ratios: Tensor | None = None
 
     @property
     def terminated(self) -> Tensor:

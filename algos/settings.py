@@ -247,13 +247,16 @@ class AgentSettings(Section, frozen=True):
     sac: SacSettings = SacSettings()
     """SAC's own settings."""
     vtrace: VTraceSettings = VTraceSettings()
-    """V-trace's own settings."""
+    """V-trace's own settings, which also serve `replays`."""
     curiosity: CuriositySettings = CuriositySettings()
     """The intrinsic curiosity module, which can join any of these agents."""
     options: dict[str, Any] = {}
     """Settings for your own class."""
     trains_as: str | None = None
     """The algorithm that your own class trains as. `up` finds it out, unless the class cannot be imported there."""
+    replays: Annotated[int, Meta(ge=0, le=100)] = 0
+    """How many earlier rollouts are learned from again after each new one. V-trace corrects for their older policy.
+    Your own class needs `replayable = True` too."""
 
     @property
     def algorithm(self) -> Algorithm:

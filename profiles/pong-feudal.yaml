@@ -1,11 +1,12 @@
 version: 1
 description: FeUdal networks on Pong with sticky actions and the whole screen, tuned for a small machine.
-steps: 2_000_000
+steps: 1_500_000
 patience_steps: 600_000
 env:
   id: ALE/Pong-v5
   batch: 10
-  size: [52, 40]
+  size: [42, 40]
+  frames: 2
 agent:
   name: feudal
   convolutions:
@@ -18,6 +19,8 @@ agent:
   memory: 64
   trace: true
   rollout: 32
+  replays: 2
+  vtrace: {rho_clip: 1.5}
   gamma: 0.98
   gae_lambda: 0.85
   value_weight: 0.4
@@ -35,10 +38,10 @@ agent:
     manager_weight: 0.05
     manager_value_weight: 0.1
     distance_weight: 0.0003
+replay: {capacity: 60_000}
 optimizer:
   name: soap
-  learning_rate: 2e-3
-  half_rate_step: 1_000_000
+  learning_rate: 1.4e-3
   anneal: true
   beta1: 0.8
   beta2: 0.99

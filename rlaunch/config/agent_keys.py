@@ -99,6 +99,8 @@ def _switched_off(profile: Profile) -> Iterator[tuple[str, str]]:
         (is_ours and not agent.feudal.random_goals,
          ["agent.feudal.random_goal_steps", "agent.feudal.random_goal_half_life"], "agent.feudal.random_goals is 0"),
         (is_ours and not agent.dense and curiosity.variant == "none", ["agent.layer_norm"], "agent.dense is empty"),
+        (is_ours and not agent.replays and agent.algorithm.loop != "central", ["agent.vtrace", "replay.capacity"],
+         "agent.replays is 0"),
         (is_ours and agent.keypoints, ["agent.global_pool"], "agent.keypoints takes its place"),
         (is_ours and profile.steps is None, ["optimizer.anneal"], "there is no `steps` at which the rate could end"),
         (not profile.holdout.episodes, ["holdout.start_level", "holdout.num_levels"], "holdout.episodes is 0"),

@@ -111,7 +111,7 @@ class LearnerSettings(Section, frozen=True):
 
 class ReplaySettings(Section, frozen=True):
     capacity: Annotated[int, Meta(ge=1, le=10**12)] = 200_000
-    """The steps that the buffer holds."""
+    """The steps that the buffer holds, or that all the workers together keep for `agent.replays`."""
     warm_up: Annotated[int, Meta(ge=1, le=10**12)] = 5_000
     """The steps that are stored before learning begins."""
     ratio: Positive = 2.0

@@ -105,7 +105,8 @@ class AgentPrograms(Workload):
         return SCRIPT_BYTES + process_bytes(env) + (TORCH_BYTES + rollout * copies if copies else 0)
 
     def replay_bytes_per_step(self) -> int:
-        return replay_bytes_per_step(self.profile.agent, frame_bytes(self.profile.training_env))
+        env = self.profile.training_env
+        return replay_bytes_per_step(self.profile.agent, frame_bytes(env), env.frames)
 
     def spread(self) -> Spread:
         return Spread(self._loop.worker_names(self.workers), int(self._loop.server is not None))

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -144,6 +145,13 @@ class Worker:
             player.state = agent.initial_state(len(player.starts))
         return {name: value.item() for name, value in scalars.items()}
 
+    def _push(self, before: Weights, **report: Any) -> Weights:
+        """Gives the gradient that was taken on the weights `before`, and takes new ones."""
+        self._collector.heart.beat("learning")
+        request = Gradient(self._index, before.serial + 1, before.server, before.version, **report)
+        request.batch_statistics = [buffer.flatten().tolist() for buffer in self._batch_statistics]
+        return self._exchange(request, self._weights.gradient.cpu().numpy().data)
+
     def work(self) -> None:
         collector, reply = self._collector, self._exchange(Gradient(self._index, 0), None)
         tune_process()
@@ -152,11 +160,11 @@ class Worker:
             episodes = collector.play(buffer, buffer.steps_left, reply.step)
             rollout = buffer.rollout(collector.device)
             scalars = self._learn(rollout) | {"cpu_share": collector.cpu_share()}
-            collector.heart.beat("learning")
-            report = (rollout.rewards.numel(), episodes, scalars, collector.statistics.measure(rollout).tolist())
-            request = Gradient(self._index, reply.serial + 1, reply.server, reply.version, *report)
-            request.batch_statistics = [buffer.flatten().tolist() for buffer in self._batch_statistics]
-            reply = self._exchange(request, self._weights.gradient.cpu().numpy().data)
+            steps, statistics = rollout.rewards.numel(), collector.statistics.measure(rollout).tolist()
+            reply = self._push(reply, steps=steps, episodes=episodes, scalars=scalars, statistics=statistics)
+            for earlier in collector.replays(buffer, reply.version):
+                self._learn(earlier)
+                reply = self._push(reply)
 
 
 def main(path: str, index: str | None = None) -> None:

@@ -35,7 +35,8 @@ def written(tmp_path):
     [
         ("cartpole-a3c", "agent.ppo.clip=0.1", "'a3c' does not read it .it is for ppo"),
         ("cartpole-a3c", "Agent.PPO={Clip: 0.1}", "agent.ppo.clip"),
-        ("cartpole-a3c", "replay.capacity=9000", "it is for r2d2, sac, dqn"),
+        ("cartpole-a3c", "replay.warm_up=9000", "it is for r2d2, sac, dqn"),
+        ("cartpole-a3c", "replay.capacity=9000", "agent.replays is 0"),
         ("cartpole-a3c", "learner.precision=bfloat16", "it is for ppo, r2d2, sac, dqn, vtrace"),
         ("cartpole-ppo", "agent.reduction=sum", "'ppo' does not read it"),
         ("cartpole-ppo", "server.max_gradient_age=3", "'ppo' does not read it"),
@@ -102,7 +103,7 @@ def readers_table():
     rows = {}
     for key in agent_keys.keys_of():
         if len(readers := [name for name in agent_keys.readers(key) if name != "random"]) < len(BUILT_IN_AGENTS) - 1:
-            shown = f"{key.rpartition('.')[0]}.*" if key.count(".") == 2 or key.startswith("replay") else key
+            shown = f"{key.rpartition('.')[0]}.*" if key.count(".") == 2 else key
             rows.setdefault(", ".join(readers), {})[f"`{shown}`"] = None
     return "".join(f"| {', '.join(keys)} | {readers} |\n" for readers, keys in rows.items())
 

@@ -42,9 +42,9 @@ def test_vtrace_agrees_with_a_worked_example():
         column(1.0, 0, 2), column(1.0, 2, 4, 2), column(0.5, 0.5, 0.5), NEVER, ratios, ratios
     )
     assert corrections.flatten().tolist() == [0.9375, -0.125, -0.5]
-    assert credit.flatten().tolist() == [0.9375, -0.125, -0.5]
+    assert (ratios * credit).flatten().tolist() == [0.9375, -0.125, -0.5]
     _, credit = losses.vtrace(column(1.0, 0, 2), column(1.0, 2, 4, 2), column(0.5, 0.5, 0.5), NEVER, ratios, 0 * ratios)
-    assert credit.flatten().tolist() == [1, -0.125, -0.5]
+    assert credit.flatten().tolist() == [1, -0.25, -1]
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12))
