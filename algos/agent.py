@@ -66,6 +66,11 @@ class Agent(nn.Module):
         """The state once the actions have been taken and have earned their rewards."""
         return state
 
+    @property
+    def remembers(self) -> tuple[str, ...]:
+        """Which of its two inputs `remember` reads. A user of the trained policy has to hand it any rewards."""
+        return () if type(self).remember is Agent.remember else ("actions", "rewards")
+
     def after_update(self, updates: int) -> None:
         """Called where the optimizer is, after each of its steps."""
 

@@ -29,7 +29,7 @@ from rlaunch.algos.goal_space import (
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings
-from rlaunch.envs.base import Spaces
+from rlaunch.envs.base import Array, Spaces
 
 
 class FeudalState(NamedTuple):
@@ -58,7 +58,7 @@ class FeUdal(Agent):
         self.manager_critic = orthogonal(nn.Linear(layout.input_size + layout.hidden_size, 1), 0.1)
         self.goal_head = layout.goal_head()
 
-        self.worker = Memory(self.encoder.size, settings.memory_size)
+        self.worker = Memory(self.encoder.size + spaces.actions * feudal.last_action, settings.memory_size)
         self.action_embeddings = orthogonal(nn.Linear(settings.memory_size, spaces.actions * embedding), 0.1)
         self.goal_projection = orthogonal(nn.Linear(goal_size, embedding, bias=False), 1.0)
         self.worker_critics = orthogonal(nn.Linear(settings.memory_size, 2), 1.0)
@@ -72,7 +72,19 @@ class FeUdal(Agent):
         history = self.latent.weight.new_zeros(2, self.horizon, batch, self.latent.out_features)
         age = torch.full((batch,), -1, device=history.device)
         episodes = [self.random_goals.first_episodes(batch)] if self.random_goals and self.training else []
-        return *self.worker.initial_state(batch), *slots, *history, age, *episodes
+        actions = [history.new_zeros(batch, self.spaces.actions)] if self.settings.feudal.last_action else []
+        return *self.worker.initial_state(batch), *slots, *history, age, *episodes, *actions
+
+    @property
+    def remembers(self) -> tuple[str, ...]:
+        if type(self).remember is not FeUdal.remember:
+            return super().remembers
+        return ("actions",) if self.settings.feudal.last_action else ()
+
+    def remember(self, state: State, actions: Array, rewards: Array) -> State:
+        if not self.settings.feudal.last_action:
+            return state
+        return *state[:-1], self.action_distribution.as_input(torch.as_tensor(actions)).to(state[-1])
 
     def relative_rate(self, parameter: str) -> float:
         """A change in the goals also changes the worker's policy, so the manager may have to learn more slowly."""
@@ -98,8 +110,9 @@ class FeUdal(Agent):
         return torch.cat(hidden), torch.cat(cell)
 
     def forward(self, observations: Tensor, starts: Tensor, state: State) -> Outputs:
-        kept = len(FeudalState._fields)
-        before, episodes, horizon = FeudalState(*state[:kept]), state[kept:], self.horizon
+        """With `last_action`, the state ends in the action before each step: `[T, B, ...]`, or `[B, ...]` for one."""
+        kept, end = len(FeudalState._fields), len(state) - self.settings.feudal.last_action
+        before, episodes, actions, horizon = FeudalState(*state[:kept]), state[kept:end], state[end:], self.horizon
         ages = episode_ages(starts, before.age)
         weights = window_weights(ages, horizon)
         percepts = self.encoder(observations)
@@ -114,19 +127,27 @@ class FeUdal(Agent):
             new_goals, episodes = self.random_goals(new_goals, numbers, ages), (numbers[-1],)
         latents, goals = torch.cat([before.latents, new_latents]), torch.cat([before.goals, new_goals])
 
-        features, hidden, cell = self.worker(percepts, starts, before.worker_hidden, before.worker_cell)
+        seen = torch.cat([percepts, actions[0] * ~starts.unsqueeze(-1)], -1) if actions else percepts
+        features, hidden, cell = self.worker(seen, starts, before.worker_hidden, before.worker_cell)
         embeddings = self.action_embeddings(features).unflatten(-1, (self.spaces.actions, -1))
         direction = self.goal_projection(window_sum(goals.detach(), weights * (2 / horizon)))
         logits = self.action_noise(self.legal((embeddings @ direction.unsqueeze(-1)).squeeze(-1), observations))
 
         histories = (history[-horizon:] for history in (slot_hidden, slot_cell, latents, goals))
         after = FeudalState._make((hidden, cell, *histories, ages[-1]))
-        state = (*after, *episodes) if episodes else after
+        state = (*after, *episodes, *actions) if episodes or actions else after
         return Outputs(logits, features, manager_features, latents, goals, ages, state)
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:
         outputs = self(observations[None], starts[None], state)
         return outputs.logits[0], outputs.state
+
+    def _first_state(self, rollout: Rollout, steps: slice | tuple[Tensor, Tensor] = slice(None)) -> State:
+        """What `forward` needs for these of the rollout's observations."""
+        if not self.settings.feudal.last_action:
+            return rollout.state
+        *others, first = rollout.state
+        return *others, torch.cat([first[None], self.action_distribution.as_input(rollout.actions)])[steps]
 
     def _values(self, out: Outputs) -> tuple[Tensor, Tensor, Tensor]:
         """The manager's values, and the worker's of the environment's and the intrinsic reward. Each is `[T, B]`."""
@@ -154,7 +175,7 @@ class FeUdal(Agent):
         following = rollout.with_rewards(self.space.worker_rewards(out)[1:])
         rewarded = [self._with_novelty(rollout, out), rollout, following]
         if spliced := rollout.spliced():
-            out = self(spliced.observations, spliced.starts, rollout.state)
+            out = self(spliced.observations, spliced.starts, self._first_state(rollout, spliced.sources))
             following.rewards[rollout.truncated] = self.space.worker_rewards(out)[spliced.finals]
             critics = zip(rewarded, self._values(out), gammas, strict=True)
             rewarded = [own.bootstrapped(final[spliced.finals], gamma, detach=False) for own, final, gamma in critics]
@@ -177,7 +198,7 @@ class FeUdal(Agent):
 
     def loss_terms(self, rollout: Rollout) -> dict[str, Tensor]:
         """Every loss and diagnostic, each a scalar."""
-        out: Outputs = self(rollout.observations, rollout.starts, rollout.state)
+        out: Outputs = self(rollout.observations, rollout.starts, self._first_state(rollout))
         rollout = with_ratios(self, rollout, out.logits[:-1]) if self.settings.replays else rollout
         advantages, value_losses = zip(*self._critique(rollout, out), strict=True)
         manager_advantage, game_advantage, intrinsic_advantage = advantages

@@ -70,6 +70,8 @@ class FeudalSettings(Section, frozen=True):
     """The steps for which a random goal is held."""
     random_goal_half_life: Annotated[int, Meta(ge=1)] | None = None
     """The updates in which the share of random goals halves."""
+    last_action: bool = False
+    """The worker's LSTM also reads the action that it took last, whose effect may not show yet."""
 
 
 class CuriositySettings(Section, frozen=True):

@@ -19,9 +19,10 @@ agent:
   memory: 64
   trace: true
   rollout: 24
+  replays: 1
   gae_lambda: 0.85
   value_weight: 2
-  entropy_weight: 0.005
+  entropy_weight: 0.01
   normalise_advantages: true
   normalise_rewards: true
   curiosity: {count_weight: 1}
@@ -38,9 +39,10 @@ agent:
     manager_weight: 0.05
     manager_value_weight: 0.5
     distance_weight: 0.003
+replay: {capacity: 20_000}
 optimizer:
   name: soap
-  learning_rate: 2e-3
+  learning_rate: 1.5e-3
   half_rate_step: 1_000_000
   beta1: 0.8
   beta2: 0.99

@@ -159,7 +159,7 @@ class PolicyGraph(nn.Module):
         self._shapes = {
             "under_way": (1,),
             **({"frames": (*frame[:-1], frame[-1] * (policy.frames - 1))} if policy.frames > 1 else {}),
-            **({"action": (1, *spaces.action_shape)} if policy.takes_rewards else {}),
+            **({"action": (1, *spaces.action_shape)} if policy.agent.remembers else {}),
             **{f"agent {index}": tuple(part.shape) for index, part in enumerate(self._first_state)},
         }
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
@@ -203,7 +203,7 @@ class PolicyGraph(nn.Module):
     def _agent_state(self, kept: dict[str, Tensor], starts: Tensor, reward: Tensor) -> tuple[Tensor, ...]:
         agent, settings = self.agent, self.agent.settings
         state = tuple(kept[f"agent {index}"].to(first.dtype) for index, first in enumerate(self._first_state))
-        if self._policy.takes_rewards:
+        if agent.remembers:
             rewards = (reward.clamp(-1, 1) if settings.clip_rewards else reward)[None] * settings.reward_scale
             actions = kept["action"] if agent.spaces.action_kind == "box" else kept["action"].long()
             state = agent.remember(state, actions, rewards)  # type: ignore[arg-type]
@@ -223,7 +223,8 @@ class PolicyGraph(nn.Module):
         seen = recenter(stack) if policy.env_settings.augment == "recenter" else stack
         seen = seen.to(torch.uint8) if agent.spaces.is_image else seen
 
-        outputs, state = agent.act(seen[None], starts, self._agent_state(kept, starts, inputs[-2]))
+        reward = inputs[-2] if policy.takes_rewards else torch.zeros(())
+        outputs, state = agent.act(seen[None], starts, self._agent_state(kept, starts, reward))
         outputs = outputs[:, : agent.action_distribution.size]
         scores = self._perturbed(outputs) if self._sample else outputs
         if policy.observer.mask:
@@ -304,7 +305,7 @@ def largest_difference(policy: TrainedPolicy, graph: PolicyGraph, session: Any) 
         expected = policy.act(observation, greedy=True, reward=reward, mask=mask)
         action, outputs, state = session.run(None, graph.inputs(observation, reward, state, mask))
         differences.append(np.abs(outputs - policy.outputs).max() / max(1, np.abs(policy.outputs).max()))
-        if policy.takes_rewards and not np.allclose(action, expected, atol=TOLERANCE):
+        if policy.agent.remembers and not np.allclose(action, expected, atol=TOLERANCE):
             policy.reset()  # after a sample or a tie, the two would remember different actions
             state = None
     return float(np.max(differences))

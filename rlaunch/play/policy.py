@@ -132,7 +132,7 @@ class TrainedPolicy:
         try:
             with torch.random.fork_rng(devices=[]):  # a new network draws its first weights from the user's generator
                 self.agent = trained.agent_for(env)
-            self.takes_rewards = type(self.agent).remember is not Agent.remember
+            self.takes_rewards = "rewards" in self.agent.remembers
         finally:
             env.close()
         self.frames, self.action_space = env.frames, env.action_space

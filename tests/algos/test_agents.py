@@ -238,3 +238,12 @@ def test_a_pooled_convolution_is_torchs_whether_acting_or_learning(side, kernel,
     with torch.set_grad_enabled(learning):
         assert_close(encoder.encode(images), expected, atol=1e-5, rtol=0)
     assert encoder.size == expected.shape[1]
+
+
+@torch.no_grad()
+def test_feudals_worker_reads_its_last_action_within_an_episode_only():
+    agent = make_agent(Spaces((4,), 2), AgentSettings("feudal", feudal=FeudalSettings(last_action=True)))
+    seen, starts = torch.ones(2, 4), torch.tensor([False, True])
+    _, state = agent.act(seen, torch.ones(2).bool(), agent.initial_state(2))
+    left, right = (agent.act(seen, starts, agent.remember(state, torch.full((2,), n), None))[0] for n in (0, 1))
+    assert not torch.allclose(left[0], right[0]) and torch.equal(left[1], right[1])

@@ -91,10 +91,16 @@ def random_rollout(agent, length, width, cut_rate):
     return Rollout(torch.randn(length + 1, width, 1), starts, *steps, state, outputs, final_observations=finals)
 
 
-@pytest.mark.parametrize("name", ["a3c", "vtrace", "feudal", "r2d2", "dqn"])
-def test_with_memory_a_cut_at_the_last_step_teaches_what_the_episode_going_on_would(name):
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in ("a3c", "vtrace", "feudal", "r2d2", "dqn")),
+        ("feudal", {"feudal": FeudalSettings(goal_size=3, horizon=2, last_action=True)}),
+    ],
+)
+def test_with_memory_a_cut_at_the_last_step_teaches_what_the_episode_going_on_would(name, changes):
     torch.manual_seed(0)
-    agent = make_agent(Spaces((1,), 2), AgentSettings(name, **SETTINGS | {"memory": 5}))
+    agent = make_agent(Spaces((1,), 2), AgentSettings(name, **SETTINGS | {"memory": 5} | changes))
     going_on = random_rollout(agent, 6, 2, 0)
     observations, starts, truncated = (getattr(going_on, n).clone() for n in ("observations", "starts", "truncated"))
     observations[-1], starts[-1], truncated[-1] = 50, True, True

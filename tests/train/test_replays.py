@@ -32,8 +32,9 @@ def played_by(agent):
     seen, starts = torch.randn(LENGTH + 1, WIDTH, 4), torch.rand(LENGTH + 1, WIDTH) < 0.1
     actions, rewards = torch.randint(3, (LENGTH, WIDTH)), 1 + torch.rand(LENGTH, WIDTH)
     state, outputs = agent.initial_state(WIDTH), []
-    for step in zip(seen[:-1], starts[:-1], strict=True):
-        output, state = agent.act(*step, state)
+    for t in range(LENGTH):
+        output, state = agent.act(seen[t], starts[t], state)
+        state = agent.remember(state, actions[t].numpy(), rewards[t].numpy())
         outputs.append(output)
     never = torch.zeros_like(starts[1:])
     return Rollout(seen, starts, actions, rewards, never, agent.initial_state(WIDTH), torch.stack(outputs))
@@ -47,9 +48,11 @@ def replayed_loss(agent, rollout):
     return agent.sample_loss(batch, times, columns)
 
 
-@pytest.mark.parametrize("name", ["a3c", "feudal"])
-def test_a_rollout_of_the_present_policy_gives_the_loss_that_it_would_without_replays(name):
-    plain, replaying = agent_of(name, replays=0), agent_of(name)
+@pytest.mark.parametrize(
+    ("name", "changes"), [("a3c", {}), ("feudal", {}), ("feudal", {"feudal": FeudalSettings(last_action=True)})]
+)
+def test_a_rollout_of_the_present_policy_gives_the_loss_that_it_would_without_replays(name, changes):
+    plain, replaying = agent_of(name, replays=0, **changes), agent_of(name, **changes)
     assert_close(replaying.loss(played_by(plain)), plain.loss(played_by(plain)))
 
 
