@@ -143,10 +143,6 @@ class SynchronousAgent(Agent):
     def after_rollout(self, rollout: Rollout, total: Total) -> None:
         """Called in each worker once it has played, before any bonus or normalisation changes the rewards."""
 
-    def revisit(self, rollout: Rollout) -> Rollout:
-        """What `prepare` gets of an earlier rollout, with `agent.replays`."""
-        return rollout
-
     def prepare(self, rollout: Rollout, total: Total) -> tuple[Any, dict[str, Tensor]]:
         """The batch that `sample_loss` gets in every epoch, and scalars to log."""
         return rollout, {}

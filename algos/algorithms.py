@@ -31,17 +31,16 @@ _ACTOR_CRITIC = (
     *_LEARNS,
     *_agent("gae_lambda", "entropy_weight", "value_weight", "normalise_advantages", "initial_std"),
 )
-_REPLAYS = (*_ACTOR_CRITIC, *_agent("memory", "replays", "vtrace"), "replay.capacity")
-_ASYNCHRONOUS = ("agent.reduction", "server")
+_ASYNCHRONOUS = (*_agent("memory", "reduction", "replays", "vtrace"), "replay.capacity", "server")
 _SYNCHRONOUS = ("learner.precision", "server.host")
 _CENTRAL = ("learner", "server.host")
 
 ALGORITHMS: dict[str, Algorithm] = {
-    "a3c": Algorithm("rlaunch.algos.a3c:A3C", (*_REPLAYS, *_ASYNCHRONOUS)),
-    "feudal": Algorithm("rlaunch.algos.feudal:FeUdal", (*_REPLAYS, "agent.feudal", *_ASYNCHRONOUS)),
+    "a3c": Algorithm("rlaunch.algos.a3c:A3C", (*_ACTOR_CRITIC, *_ASYNCHRONOUS)),
+    "feudal": Algorithm("rlaunch.algos.feudal:FeUdal", (*_ACTOR_CRITIC, "agent.feudal", *_ASYNCHRONOUS)),
     "ppo": Algorithm(
-        "rlaunch.algos.ppo:PPO", (*_REPLAYS, "agent.ppo", *_SYNCHRONOUS), "synchronous", "sample_loss",
-        normalises_rewards=True,
+        "rlaunch.algos.ppo:PPO", (*_ACTOR_CRITIC, "agent.memory", "agent.ppo", *_SYNCHRONOUS), "synchronous",
+        "sample_loss", normalises_rewards=True,
     ),
     "r2d2": Algorithm(
         "rlaunch.algos.r2d2:R2D2", (*_LEARNS, "agent.memory", "agent.r2d2", "replay", *_CENTRAL), "central",

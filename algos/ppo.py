@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlaunch.algos import losses
-from rlaunch.algos.agent import SynchronousAgent, Total, errors_and_advantages, importance, with_ratios
+from rlaunch.algos.agent import SynchronousAgent, Total
 from rlaunch.algos.distributions import ActionNoise
 from rlaunch.algos.networks import Encoder, Memory, orthogonal
 from rlaunch.algos.normalisation import mean_and_deviation, moments
@@ -18,8 +18,6 @@ from rlaunch.algos.ppo_additions import RandomConvolution, RandomPreferences, Re
 from rlaunch.algos.rollout import Rollout, State
 from rlaunch.algos.settings import AgentSettings
 from rlaunch.envs.base import Spaces
-
-REVISITED_STEPS = 256  # at a time, so that no layer's output outgrows the cache
 
 
 class Batch(NamedTuple):
@@ -43,7 +41,7 @@ def _standardised(values: Tensor, sample: Tensor, total: Total) -> Tensor:
 
 
 class PPO(SynchronousAgent):
-    traceable = replayable = True
+    traceable = True
 
     def __init__(self, spaces: Spaces, settings: AgentSettings) -> None:
         super().__init__(spaces, settings)
@@ -88,14 +86,11 @@ class PPO(SynchronousAgent):
         if rollout.final_observations is not None:
             final_values = self._next_values(rollout, rollout.final_observations, rollout.truncated)
             rewarded = rollout.bootstrapped(final_values, settings.gamma if ppo.bootstrap_time_limits else 0)
-        steps = (self, rewarded, torch.cat([values, last_values]), settings.gamma)
-        errors, advantages = errors_and_advantages(*steps, settings.gae_lambda)
-        returns = values + (
-            errors if ppo.critic_lambda is None else errors_and_advantages(*steps, ppo.critic_lambda)[0]
-        )
+        steps = (rewarded.rewards, torch.cat([values, last_values]), rewarded.starts[1:], rewarded.truncated)
+        advantages, own = losses.advantages(*steps, settings.gamma, settings.gae_lambda), ppo.critic_lambda
+        returns = values + (advantages if own is None else losses.advantages(*steps, settings.gamma, own))
         if settings.normalise_advantages and ppo.normalise_over == "batch":
             advantages = _standardised(advantages, advantages, total)
-        advantages = advantages * importance(self, rollout)
         taken = self.action_distribution.log_probability(parameters, rollout.actions)
         return Batch(rollout._replace(final_observations=None), taken, values, returns, advantages), {}
 
@@ -135,19 +130,6 @@ class PPO(SynchronousAgent):
             return loss, terms
         matching = feature_matching_loss(self.encoder, observations, features)
         return loss + self.settings.ppo.feature_matching_weight * matching, terms | {"feature_matching_loss": matching}
-
-    @torch.no_grad()
-    def revisit(self, rollout: Rollout) -> Rollout:
-        """With the present network's outputs, so that the clipped ratio measures the move from the present policy."""
-        assert rollout.outputs is not None
-        length, width = rollout.rewards.shape
-        outputs, size = rollout.outputs.clone(), self.action_distribution.size
-        for envs in torch.arange(width).split(max(REVISITED_STEPS // length, 1)):
-            times, columns = torch.arange(length).repeat(len(envs)), envs.repeat_interleave(length)
-            recurrence = Recurrence.over(self.memory, rollout, times, columns, length) if self.memory else None
-            parameters, values, _ = self._outputs(rollout.observations_at(times, columns), recurrence)
-            outputs[times, columns, :size], outputs[times, columns, -1:] = self._preferred(parameters, columns), values
-        return with_ratios(self, rollout, outputs[..., :size])._replace(outputs=outputs)
 
     def initial_state(self, batch: int) -> State:
         return self.memory.initial_state(batch) if self.memory else ()

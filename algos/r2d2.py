@@ -64,6 +64,8 @@ class R2D2(ValueAgent):
         return hidden, cell, hidden.new_zeros(batch, self.spaces.actions + 1)
 
     def _as_input(self, actions: Tensor, rewards: Tensor) -> Tensor:
+        if self.settings.curiosity.count_weight:  # training's rewards then hold a bonus, which evaluation's lack
+            rewards = torch.zeros_like(rewards)
         return torch.cat([functional.one_hot(actions, self.spaces.actions), rewards.unsqueeze(-1)], -1)
 
     def act(self, observations: Tensor, starts: Tensor, state: State) -> tuple[Tensor, State]:

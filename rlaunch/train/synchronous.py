@@ -67,12 +67,6 @@ def prepare(agent: SynchronousAgent, rollout: Rollout, statistics: RunningStatis
     return Prepared(rollout, batch, scalars | bonus, measurement)
 
 
-def prepare_again(agent: SynchronousAgent, rollout: Rollout, total: Total) -> Prepared:
-    """For an earlier rollout, which the statistics have counted already."""
-    rollout = with_normalised_rewards(agent, with_bonus(agent, agent.revisit(rollout))[0])
-    return Prepared(rollout, *agent.prepare(rollout, total), torch.zeros(0))
-
-
 class Epochs:
     """The passes over a batch, with the same result however the environments are divided among workers."""
 
@@ -161,17 +155,6 @@ class SynchronousWorker:
         self._tick("waiting")
         return any(report.wants_new_group for report in reports)
 
-    def _learn(self, prepared: Prepared) -> dict[str, list[float]]:
-        losses = defaultdict[str, list[float]](list)
-        for norm, terms in self._epochs.run(prepared, self._group, self._step, lambda: self._tick("learning")):
-            self._collector.heart.beat("learning")
-            for name, value in terms.items():
-                if math.isfinite(value):
-                    losses[name].append(value)
-            if self.leader:
-                self.leader.logger.count(0, [], self.leader.note_update(norm, "the group"))
-        return losses
-
     def _train_on_a_batch(self) -> None:
         collector, agent, group = self._collector, self._updater.agent, self._group
         assert isinstance(agent, SynchronousAgent)
@@ -182,10 +165,15 @@ class SynchronousWorker:
             episodes = collector.play(buffer, steps, self._step)
             self._report(Report(steps * len(collector.player.starts), episodes, {"cpu_share": collector.cpu_share()}))
         prepared = prepare(agent, buffer.rollout(collector.device), collector.statistics, group.total)
+        losses = defaultdict[str, list[float]](list)
         set_mixed_precision(agent, self._uses_bfloat16)
-        losses = self._learn(prepared)
-        for earlier in collector.replays(buffer, self._step):
-            self._learn(prepare_again(agent, earlier, group.total))
+        for norm, terms in self._epochs.run(prepared, group, self._step, lambda: self._tick("learning")):
+            collector.heart.beat("learning")
+            for name, value in terms.items():
+                if math.isfinite(value):
+                    losses[name].append(value)
+            if self.leader:
+                self.leader.logger.count(0, [], self.leader.note_update(norm, "the group"))
         # Only now, so that the epochs saw what the policy saw when it acted.
         collector.statistics.add_observations(prepared.measurement)
         group.copy_first([self._updater.weights.trainable])  # different CPUs round differently, and would drift apart

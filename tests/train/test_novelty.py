@@ -4,8 +4,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 from in_process import new_run, profile_with
 
+from rlaunch.algos.make import make_agent
+from rlaunch.algos.settings import AgentSettings, CuriositySettings
+from rlaunch.envs.base import Spaces
 from rlaunch.envs.make import make_env
 from rlaunch.envs.settings import EnvSettings
 from rlaunch.play.watch import with_map
@@ -66,6 +70,14 @@ def test_the_bonus_reaches_the_agent_but_not_the_score_and_its_counts_outlive_th
     assert first_episode()[0] == pytest.approx(paid / 2**0.5)
     run.novelty("worker-0").write_bytes(b"")
     assert first_episode()[0] == pytest.approx(paid)
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_r2d2_reads_no_reward_that_holds_a_bonus_since_evaluation_has_none(weight):
+    agent = make_agent(Spaces((4,), 2), AgentSettings("r2d2", curiosity=CuriositySettings(count_weight=weight)))
+    state = agent.remember(agent.initial_state(2), np.zeros(2, int), np.float32([0, 0.7]))
+    values, _ = agent.act(torch.ones(2, 4), torch.zeros(2, dtype=torch.bool), state)
+    assert torch.allclose(*values) == bool(weight)
 
 
 def test_montezumas_map_follows_the_player_down_the_first_ladder():

@@ -1,4 +1,4 @@
-"""`agent.replays`: A3C, FeUdal and PPO also learn from earlier rollouts, with V-trace's correction."""
+"""`agent.replays`: A3C and FeUdal also learn from earlier rollouts, with V-trace's correction."""
 
 import pytest
 import torch
@@ -6,22 +6,20 @@ from harness import LEAN
 from in_process import profile_with
 from torch.testing import assert_close
 
-from rlaunch.algos.agent import SynchronousAgent
 from rlaunch.algos.make import make_agent
 from rlaunch.algos.rollout import Rollout
-from rlaunch.algos.settings import AgentSettings, FeudalSettings, PpoSettings
+from rlaunch.algos.settings import AgentSettings, FeudalSettings
 from rlaunch.envs.base import Spaces
 from rlaunch.launch import memory
 from rlaunch.train import checkpoint
-from rlaunch.train.synchronous import prepare_again
 
-AGENTS = ["a3c", "feudal", "ppo"]
+AGENTS = ["a3c", "feudal"]
 LENGTH, WIDTH = 12, 30
 
 
 def agent_of(name, replays=1, **settings):
     torch.manual_seed(0)
-    own = {"ppo": PpoSettings(minibatches=1), "feudal": FeudalSettings(goal_size=4, horizon=3)}
+    own = {"feudal": FeudalSettings(goal_size=4, horizon=3)}
     settings = AgentSettings(name, rollout=LENGTH, replays=replays, normalise_advantages=True, **own | settings)
     return make_agent(Spaces((4,), 3), settings)
 
@@ -40,35 +38,12 @@ def played_by(agent):
     return Rollout(seen, starts, actions, rewards, never, agent.initial_state(WIDTH), torch.stack(outputs))
 
 
-def replayed_loss(agent, rollout):
-    if not isinstance(agent, SynchronousAgent):
-        return agent.loss(rollout)
-    batch = prepare_again(agent, rollout, lambda sums: sums).batch
-    columns, times = torch.ones(WIDTH, LENGTH).nonzero().T
-    return agent.sample_loss(batch, times, columns)
-
-
 @pytest.mark.parametrize(
     ("name", "changes"), [("a3c", {}), ("feudal", {}), ("feudal", {"feudal": FeudalSettings(last_action=True)})]
 )
 def test_a_rollout_of_the_present_policy_gives_the_loss_that_it_would_without_replays(name, changes):
     plain, replaying = agent_of(name, replays=0, **changes), agent_of(name, **changes)
     assert_close(replaying.loss(played_by(plain)), plain.loss(played_by(plain)))
-
-
-@pytest.mark.parametrize("size", [None, 8])
-def test_ppo_revisits_a_rollout_with_the_outputs_of_its_present_weights(size):
-    agent = agent_of("ppo", memory=size)
-    rollout = played_by(agent)
-    assert_close(agent.revisit(rollout).ratios, torch.ones(LENGTH, WIDTH))
-    with torch.no_grad():
-        agent.policy.weight.zero_()
-        agent.policy.bias.copy_(torch.tensor([0.5, 0.3, 0.2]).log())
-        agent.critic.bias.add_(1)
-    revisited, before = agent.revisit(rollout), rollout.outputs[..., :3].softmax(-1)
-    assert_close(revisited.outputs, played_by(agent).outputs)
-    expected = (torch.tensor([0.5, 0.3, 0.2]) / before).gather(-1, rollout.actions[..., None])
-    assert_close(revisited.ratios, expected.squeeze(-1))
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -83,7 +58,7 @@ def test_an_action_that_the_policy_has_given_up_is_pushed_no_further(name):
         return output
 
     agent.action_noise.register_forward_hook(without_the_first_action)
-    [gradient] = torch.autograd.grad(replayed_loss(agent, rollout)[1]["policy_loss"], logits)
+    [gradient] = torch.autograd.grad(agent.loss(rollout)[1]["policy_loss"], logits)
     assert gradient[..., 0].abs().max() < 1e-9 and gradient[..., 1].abs().max() > 1e-4
 
 
@@ -98,12 +73,10 @@ def test_the_kept_rollouts_count_towards_a_runs_memory():
     assert memory.replay_bytes_per_step(profile_with("pong-feudal", "agent.replays=0")) == 0
 
 
-@pytest.mark.parametrize(("profile", "updates_each"), [("cartpole-a3c", 1 / 32), ("cartpole-ppo", 2 / 64)])
-def test_replays_multiply_the_updates_and_not_the_steps(cli, profile, updates_each):
+def test_replays_multiply_the_updates_and_not_the_steps(cli):
     settings = ["agent.replays=2", "agent.rollout=8", "env.batch=4", "replay.capacity=2000", "target_return=null"]
-    settings += ["agent.ppo={epochs: 1, minibatches: 2}" if "ppo" in profile else "server.gradients_per_update=1"]
-    changes = [f"--set={setting}" for setting in settings]
-    cli.run("up", profile, "-w", 2, "--steps", 6400, "--seed", 0, *changes, *LEAN, "--mode=child", "--name=run")
+    changes = [f"--set={setting}" for setting in [*settings, "server.gradients_per_update=1"]]
+    cli.run("up", "cartpole-a3c", "-w", 2, "--steps", 6400, "--seed", 0, *changes, *LEAN, "--mode=child", "--name=run")
     tally = checkpoint.load_latest(cli.dir(), print).tally
-    assert tally.updates == pytest.approx(3 * updates_each * tally.step, rel=0.05)
+    assert tally.updates == pytest.approx(3 * tally.step / 32, rel=0.05)
     assert max(tally.recent_returns) > 100  # random play lasts about 20 steps
