@@ -195,9 +195,10 @@ def test_a_save_outlasts_the_timeout_while_a_process_that_ignores_the_signal_is_
     down = cli.spawn("down", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     status = cli.until(lambda status: status["killed"] == ["deaf", "logs"] and status["by_name"]["slow"]["activity"])
     assert status["by_name"]["slow"]["activity"] == f"is writing {cli.folder / 'model'}"
+    assert any("slow is writing" in line for line in down.stdout)  # into a pipe, it says so only every few seconds
     cli.write("enough", "")
-    said = down.communicate()[0]
-    assert down.returncode == 1 and "slow is writing" in said and cli.read("slow.saved")
+    said = down.stdout.read()
+    assert down.wait() == 1 and cli.read("slow.saved")
     for text in (said, cli.json("wait", code=1)["reason"]):
         assert "had to kill deaf, logs, which did not stop within 1 s" in text and "supervision.stop_timeout" in text
         assert "As it stopped, full raised OSError: no space" in text
