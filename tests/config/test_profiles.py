@@ -169,6 +169,7 @@ def test_extend_merges_key_by_key_and_may_hide_a_shipped_name(read, tmp_path):
 
 def test_the_listing_says_what_each_shipped_profile_has_reached(cli):
     cli.write("profiles/pong-a3c.yaml", "extend: pong-a3c\nagent: {memory: 7}")
+    cli.write("profiles/pong-feudal.yaml", (load.SHIPPED / "pong-feudal.yaml").read_text())  # as in a clone
     listed = {entry["name"]: entry["shown"] for entry in cli.json("profiles")}
     assert listed == SHOWN | {"pong-a3c": None}  # nothing has been shown of the user's own
 

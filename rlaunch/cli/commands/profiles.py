@@ -1,5 +1,6 @@
 """`rlaunch profiles` and `import`: listing profiles, and making one from another tool's file."""
 
+import filecmp
 from pathlib import Path
 from typing import Annotated
 
@@ -35,13 +36,16 @@ def profiles(
         return
     entries: list[dict[str, str | None]] = []
     for known, path in sorted(load.available().items()):
+        shown = None
         try:
             notices: list[str] = []
             description = load.load_outline(path, tell=notices.append).description
             description += f" (`rlaunch profiles {known}` lists what differs)" * bool(notices)
+            # In a clone, ./profiles has copies of the shipped ones.
+            if known in SHOWN and filecmp.cmp(path, load.SHIPPED / f"{known}.yaml"):
+                shown = SHOWN[known]
         except UserError as error:
             description = f"Not valid: {error}"
-        shown = SHOWN.get(known) if path.parent == load.SHIPPED else None
         entries.append({"name": known, "description": description, "path": str(path), "shown": shown})
     if as_json:
         output.print_json(entries)
