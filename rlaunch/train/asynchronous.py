@@ -3,10 +3,12 @@
 import math
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ from rlaunch.runs.rundir import RunDir
 from rlaunch.train.hardware import choose_device, tune_process
 from rlaunch.train.heartbeat import Heart
 from rlaunch.train.leader import Leader, run_as_leader
-from rlaunch.train.player import Collector
+from rlaunch.train.player import Collector, RolloutBuffer
 from rlaunch.train.transport import ClientEnd, Gradient, ServerEnd, Weights, server_address
 from rlaunch.train.weights import FlatWeights, WeightCopy, batch_statistics
 
@@ -129,6 +131,8 @@ class Worker:
         self._batch_statistics = batch_statistics(self._collector.agent)
         self._copy = WeightCopy(run, self._collector.agent, self._weights.values)
         self._end = ClientEnd(server_address(run, profile), run.token.require(), Weights)
+        steps_each = (profile.workers or 1) * profile.training_env.batch * profile.agent.rollout
+        self._earlier = deque[RolloutBuffer](maxlen=max(profile.replay.capacity // steps_each, 1))
 
     def _exchange(self, request: Gradient, gradient: memoryview | None) -> Weights:
         reminder = Gradient(self._index, request.serial)
@@ -152,6 +156,13 @@ class Worker:
         request.batch_statistics = [buffer.flatten().tolist() for buffer in self._batch_statistics]
         return self._exchange(request, self._weights.gradient.cpu().numpy().data)
 
+    def _replays(self, newest: RolloutBuffer, seed: int) -> Iterator[Rollout]:
+        """`agent.replays` of the latest rollouts, at random. The workers keep `replay.capacity` steps between them."""
+        if self._collector.agent.replayable and (count := self._settings.replays):
+            self._earlier.append(newest)
+            for index in np.random.default_rng(seed).integers(len(self._earlier), size=count):
+                yield self._earlier[index].rollout(self._collector.device)
+
     def work(self) -> None:
         collector, reply = self._collector, self._exchange(Gradient(self._index, 0), None)
         tune_process()
@@ -162,7 +173,7 @@ class Worker:
             scalars = self._learn(rollout) | {"cpu_share": collector.cpu_share()}
             steps, statistics = rollout.rewards.numel(), collector.statistics.measure(rollout).tolist()
             reply = self._push(reply, steps=steps, episodes=episodes, scalars=scalars, statistics=statistics)
-            for earlier in collector.replays(buffer, reply.version):
+            for earlier in self._replays(buffer, reply.version):
                 self._learn(earlier)
                 reply = self._push(reply)
 

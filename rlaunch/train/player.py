@@ -1,8 +1,7 @@
 """An agent choosing actions, playing a batch of environments, and recording the steps."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -158,8 +157,6 @@ class Collector:
         self.statistics = RunningStatistics(self.agent, profile.agent)
         self.heart = Heart(run, name, self.device)
         self._began = (time.perf_counter(), time.process_time())
-        steps_each = (profile.workers or 1) * profile.training_env.batch * profile.agent.rollout
-        self._earlier = deque[RolloutBuffer](maxlen=max(profile.replay.capacity // steps_each, 1))
 
     def new_buffer(self) -> RolloutBuffer:
         player = self.player
@@ -179,13 +176,6 @@ class Collector:
             self._envs.observe(global_step)
             self.heart.beat("environment")
         return episodes
-
-    def replays(self, newest: RolloutBuffer, seed: int) -> Iterator[Rollout]:
-        """`agent.replays` of the latest rollouts, at random. The workers keep `replay.capacity` steps between them."""
-        if self.agent.replayable and (count := self.agent.settings.replays):
-            self._earlier.append(newest)
-            for index in np.random.default_rng(seed).integers(len(self._earlier), size=count):
-                yield self._earlier[index].rollout(self.device)
 
     def cpu_share(self) -> float:
         """Of a core, since the latest `play` began."""
