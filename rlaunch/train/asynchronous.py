@@ -140,14 +140,12 @@ class Worker:
         self._copy.overwrite(torch.frombuffer(payload, dtype=torch.float32))
         return reply
 
-    def _learn(self, rollout: Rollout) -> dict[str, float]:
-        agent, player = self._collector.agent, self._collector.player
-        loss, scalars = whole_loss(agent, rollout)
+    def _learn(self, rollout: Rollout) -> tuple[float, dict[str, float]]:
+        """Takes the gradient, and gives the loss and the scalars to log."""
+        loss, scalars = whole_loss(self._collector.agent, rollout)
         self._weights.gradient.zero_()
         (loss * rollout.rewards.numel() if self._settings.reduction == "sum" else loss).backward()
-        if not loss.isfinite():  # or one bad observation would poison the memory for good
-            player.state = agent.initial_state(len(player.starts))
-        return {name: value.item() for name, value in scalars.items()}
+        return loss.item(), {name: value.item() for name, value in scalars.items()}
 
     def _push(self, before: Weights, **report: Any) -> Weights:
         """Gives the gradient that was taken on the weights `before`, and takes new ones."""
@@ -170,9 +168,13 @@ class Worker:
             buffer = collector.new_buffer()
             episodes = collector.play(buffer, buffer.steps_left, reply.step)
             rollout = buffer.rollout(collector.device)
-            scalars = self._learn(rollout) | {"cpu_share": collector.cpu_share()}
+            loss, scalars = self._learn(rollout)
+            scalars["cpu_share"] = collector.cpu_share()
             steps, statistics = rollout.rewards.numel(), collector.statistics.measure(rollout).tolist()
             reply = self._push(reply, steps=steps, episodes=episodes, scalars=scalars, statistics=statistics)
+            if not math.isfinite(loss):  # one bad observation must stay neither in the memory nor among the replays
+                collector.player.state = collector.agent.initial_state(len(collector.player.starts))
+                continue
             for earlier in self._replays(buffer, reply.version):
                 self._learn(earlier)
                 reply = self._push(reply)

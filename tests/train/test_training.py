@@ -127,12 +127,14 @@ def test_a_hung_environment_is_shown_dumped_and_restarted_but_a_debugger_is_left
     cli.until_restarted("worker-0", pid)
 
 
-def test_nan_never_reaches_the_weights_and_a_run_of_nothing_else_fails(cli, moody):
-    cli.up(*moody, "--set", "env.batch=2", "--set", "agent.rollout=4")
+@pytest.mark.parametrize("replays", [[], ["--set=agent.replays=20", "--set=replay.capacity=64"]])
+def test_nan_never_reaches_the_weights_and_a_run_of_nothing_else_fails(cli, moody, replays):
+    cli.up(*moody, "--set", "env.batch=2", "--set", "agent.rollout=4", *replays)
     cli.write("nan-once", "")
     eventually(lambda: "Dropped a NaN" in cli.dir().log("ps").read_text())
     updates = latest(cli).tally.updates
-    eventually(lambda: latest(cli).tally.updates > updates + 50)
+    eventually(lambda: latest(cli).tally.updates > updates + 200)
+    assert cli.dir().log("ps").read_text().count("Dropped a NaN") == 1
     cli.write("nan", "")
     assert "NaN or infinite" in cli.json("wait", code=1)["reason"]
     saved = latest(cli)
