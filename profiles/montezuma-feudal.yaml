@@ -2,8 +2,8 @@ version: 1
 description: FeUdal with a bonus for rare sights, on Montezuma's Revenge with sticky actions.
 workers: 1
 threads: 1
-steps: 5_000_000
-patience_steps: 1_000_000
+steps: 1_000_000
+patience_steps: 500_000
 env:
   id: ALE/MontezumaRevenge-v5
   batch: 8

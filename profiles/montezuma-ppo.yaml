@@ -2,8 +2,8 @@ version: 1
 description: PPO with the bonus and the encoder of montezuma-feudal, but no hierarchy and no memory.
 workers: 1
 threads: 1
-steps: 5_000_000
-patience_steps: 1_000_000
+steps: 1_000_000
+patience_steps: 500_000
 env:
   id: ALE/MontezumaRevenge-v5
   batch: 16

@@ -18,7 +18,10 @@ SHOWN = {
     "maze-icm": "It reached 80% success on five seeds of five.",
     "minigrid-feudal": "It solved its level on four seeds of five.",
     "minigrid-ppo": "It reached 0.9 on DoorKey-5x5 within 29,000 steps, on three seeds of three.",
-    "montezuma-feudal": "It reached 350, which takes the key and a door, within 350,000 steps on three seeds of three.",
+    "montezuma-feudal": (
+        "It reached 350, which takes the key and a door, within 350,000 steps on three seeds of three. "
+        "At 5M steps, two seeds scored 355 and 400."
+    ),
     "montezuma-ppo": "It reached 350, which takes the key and a door, within 400,000 steps on three seeds of three.",
     "montezuma-feudal-paper": NOT_SHOWN,
     "mujoco-ppo": "It scored 5,444 on HalfCheetah, 2,989 on Hopper and 3,502 on Walker2d at 1M steps (three seeds).",
@@ -28,7 +31,7 @@ SHOWN = {
     "pong-feudal": "It scored 12.0 to 14.3 at 1.4M steps (three seeds), where published PPO has 10.9 at 2M.",
     "pong-r2d2": "It reached +18 in 0.69M steps (one run).",
     "pong-r2d2-paper": NOT_SHOWN,
-    "pong-vtrace": "It reached +18 within 0.9M steps, on two seeds of two.",
+    "pong-vtrace": "It reached +18 within 1.2M steps, on two seeds of two.",
     "procgen-ppo": "It scored 9.7 on starpilot at 1M steps and 13.4 on fruitbot at 1.5M, held out (one run each).",
     "procgen-ppo-paper": (
         "It scored 6.35 on starpilot at 1M of its 25M steps, where published runs have 7.1 to 7.6 (one run)."
